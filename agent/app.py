@@ -101,13 +101,14 @@ class Agent:
         reporter = Reporter(member, known)
         peers = Peers(member, known, reporter, self._client)
         status = StatusMaker(member, watch, background, peers.ask)
-        operations = Operations(member.layout, background, member.changed.ring)
+        operations = Operations(member.layout, background, member.changed.ring, member.warnings.current)
         tenure = Tenure(member, peers, pledges, operations, checked.kubernetes) if checked.kubernetes else None
         self._cluster = cluster = Cluster(member, status, reporter, peers, pledges, operations, background, tenure)
         following, slots = Following(cluster), Slots(cluster)
         self._reloader = Reloader(member, watch, checked.source, upkeep.chore.wake)
         self._steward = None if tenure else Steward(cluster, following, self._client)
         self._chores: list[Chore] = [watch.chore, upkeep.chore, following.chore, slots.chore, Gossip(cluster).chore]
+        self._chores.append(member.warnings.chore)
         if tenure:
             election = Election(cluster, tenure, following, watch)
             self._chores += [tenure.chore, election.chore, Labels(member, tenure).chore]

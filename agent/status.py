@@ -129,6 +129,7 @@ class StatusMaker:
         fields = self._constants | {
             "phase": phase,
             "reason": reason and redact(reason),
+            "warnings": member.warnings.current(),
             "progress": member.archive.progress if member.progress is None else member.progress,
             "intended_role": member.intent.role,
             "upstream": member.intent.upstream,

@@ -103,6 +103,7 @@ def _style(member: Status) -> str:
 
 def _notes(member: Status) -> list[str]:
     notes = [member.reason] if member.reason else []
+    notes += [f"warning: {warning.message}" for warning in member.warnings]
     if member.settings_error and member.settings_error not in (member.reason or ""):
         notes.append(f"the last edit of the settings was refused: {member.settings_error}")
     if member.pending_restart_settings:
@@ -116,6 +117,8 @@ def print_operation(operation: Operation) -> None:
     steps = [(step.name, f"{step.seconds:.3f} s") for step in operation.steps]
     results = [(_in_words(key), _result_value(key, value)) for key, value in (operation.result or {}).items()]
     print_fields((f"  {printable(label)}", value) for label, value in steps + results)
+    for warning in operation.warnings:
+        click.echo(printable(f"warning: {warning.message}"))
 
 
 def _in_words(key: str) -> str:

@@ -3,7 +3,7 @@
 import logging
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ from agent.system.waiting import Background, Bell, explain
 from agent.wire.base import Model, rfc3339
 from agent.wire.errors import Code, Problem, Refusal
 from agent.wire.operations import Operation, State, TimedStep
+from agent.wire.warnings import StatusWarning
 
 log = logging.getLogger(__name__)
 _KEPT = 100
@@ -87,10 +88,11 @@ class Run:
         name, began = self._open_step
         return [*self._steps, TimedStep(name=name, seconds=round(time.monotonic() - began, 4))]
 
-    def end(self, result: Result, error: Problem | None) -> None:
+    def end(self, result: Result, error: Problem | None, warnings: Sequence[StatusWarning] = ()) -> None:
         self.adopt_steps(self._steps_so_far())
         state = State.FAILED if error else State.SUCCEEDED
-        self._operation = self._operation.model_copy(update={"state": state, "result": result, "error": error})
+        outcome = {"state": state, "result": result, "error": error, "warnings": list(warnings)}
+        self._operation = self._operation.model_copy(update=outcome)
 
     @property
     def operation(self) -> Operation:
@@ -106,7 +108,14 @@ Work = Callable[[Run], Awaitable[Result]]
 
 
 class Operations:
-    def __init__(self, layout: Layout, background: Background, on_idle: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        background: Background,
+        on_idle: Callable[[], None],
+        warnings: Callable[[], list[StatusWarning]],
+    ) -> None:
+        self._warnings = warnings
         self._stored = Record(layout.state / "operations.json", _History(), layout.account)
         self._background = background
         self._on_idle = on_idle
@@ -161,7 +170,7 @@ class Operations:
             self._runs.append(Run(_Entry(operation=operation, keys=(key,), signature=signature)))
 
     async def _run(self, run: Run, work: Work, changes_roles: bool) -> None:
-        began = time.monotonic()
+        began, warned_before = time.monotonic(), self._warnings()
         result: Result = None
         error: Problem | None = _INTERRUPTED
         try:
@@ -173,7 +182,7 @@ class Operations:
         except Exception as failure:  # noqa: BLE001 - the caller is told, whatever it was
             error = Problem(code=Code.FAILED, message=redact(explain(failure, log)))
         finally:
-            run.end(result, error)
+            run.end(result, error, [warning for warning in self._warnings() if warning not in warned_before])
             if self.changing_roles is run:
                 self.changing_roles = None
             self._finish(run, error, time.monotonic() - began)

@@ -16,6 +16,7 @@ from agent.member.guidance import Guidance
 from agent.member.intent import Intent
 from agent.member.live_settings import LiveSettings
 from agent.member.sight import Sight
+from agent.member.warnings import Warnings
 from agent.postgres.config import Configuration, synchronous_standby_names
 from agent.postgres.layout import Layout
 from agent.postgres.postmaster import Postmaster
@@ -77,6 +78,7 @@ class Member:
         """Rung by log records that say replication or recovery has changed."""
         self._intent = stored_intent(layout)
         self.guidance = Guidance()
+        self.warnings = Warnings()
         self.live = LiveSettings(settings, layout)
         self.config = Configuration(settings, layout)
         self.postmaster = Postmaster(layout.pgdata, programs, children, self.changed.ring, self._on_record)

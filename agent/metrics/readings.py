@@ -17,6 +17,7 @@ from agent.settings.model import Settings
 from agent.wire.archive import ArchiveState, ArchiveStatus
 from agent.wire.lsn import parse_lsn
 from agent.wire.status import Phase, Role, Status
+from agent.wire.warnings import WarningCode
 
 _STARTED = time.time()
 Labelled = Mapping[tuple[str, ...], float | None]
@@ -93,6 +94,12 @@ READINGS = (
         "1 for the phase that the member is in.",
         lambda now: {(phase.value,): phase == now.status.phase for phase in Phase},
         "phase",
+    ),
+    _reading(
+        "warnings",
+        "How many warnings of each code the status has.",
+        lambda now: {(code.value,): sum(found.code == code for found in now.status.warnings) for code in WarningCode},
+        "code",
     ),
     _reading("progress_ratio", "How far a clone, restore or rewind has come.", lambda now: now.status.progress),
     _reading("is_primary", "1 if PostgreSQL answered as a primary.", lambda now: now.is_up and now.status.is_primary),

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 from agent.wire.address import normal_address
 from agent.wire.base import Model
 from agent.wire.errors import Problem
+from agent.wire.warnings import StatusWarning
 
 Address = Annotated[str, AfterValidator(normal_address)]
 
@@ -63,3 +64,5 @@ class Operation(Model):
     error: Problem | None = None
     result: dict[str, Any] | None = None
     """What came of it, such as the new `primary`, or a reload's `applied` and `pendingRestart`."""
+    warnings: list[StatusWarning] = Field(default_factory=list)
+    """Those that the member did not have before the operation, and had after it."""

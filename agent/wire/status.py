@@ -6,6 +6,7 @@ from pydantic import Field
 
 from agent.wire.archive import ArchiveState
 from agent.wire.base import Model
+from agent.wire.warnings import StatusWarning
 
 NEVER = "-infinity"
 
@@ -88,6 +89,8 @@ class Status(Model):
     """What the member is doing."""
     reason: str | None = None
     """A sentence, whenever the phase is not `running` or something needs attention."""
+    warnings: list[StatusWarning] = Field(default_factory=list)
+    """What will hurt later although the member works now, each with a `code` and a `message`."""
     progress: float | None = None
     """From 0 to 1, on long work."""
     intended_role: Role | None = None

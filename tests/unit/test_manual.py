@@ -12,6 +12,7 @@ from agent.metrics.queries import check_queries
 from agent.settings.load import Source
 from agent.wire.errors import Code
 from agent.wire.status import Phase
+from agent.wire.warnings import WarningCode
 from tests.harness.manual import DOCS, read_section
 from tests.harness.reference import SECTIONS, commands
 
@@ -21,9 +22,9 @@ def test_a_reference_table_is_up_to_date(page, section):
     assert read_section(page, section) == SECTIONS[page, section](), "run: python -m tests.harness.reference"
 
 
-def test_every_error_code_and_phase_is_explained():
+def test_every_error_code_phase_and_warning_is_explained():
     text = (DOCS / "api.md").read_text()
-    assert [word.value for word in (*Code, *Phase) if f"`{word}`" not in text] == []
+    assert [word.value for word in (*Code, *Phase, *WarningCode) if f"`{word}`" not in text] == []
 
 
 @pytest.mark.parametrize("page", ["monitoring.md", "runbook.md", "settings.md"])

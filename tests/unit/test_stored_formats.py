@@ -49,7 +49,7 @@ def test_format_1_of_the_state_directory(layout):
     )
     assert (intent.revoked, intent.took_over) == (("5e.a",), "7c.a")
 
-    operation = Operations(layout, Background(), lambda: None).repeated("switchover", "{}", "k").operation
+    operation = Operations(layout, Background(), lambda: None, list).repeated("switchover", "{}", "k").operation
     assert (operation.id, operation.state, operation.error.code) == ("9f", "failed", "interrupted")
 
     live = LiveSettings(Settings(), layout)
