@@ -1,6 +1,8 @@
 """The steps that bring a replica's data into line with the primary: clone, rewind, and set aside."""
 
+import errno
 import logging
+import os
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -12,6 +14,9 @@ from agent.member.state import Member, slot_name
 from agent.postgres import data_directory, wal_directory
 from agent.postgres.conf_text import assignments
 from agent.postgres.control_file import read_control_file
+from agent.postgres.primary_connection import open_primary
+from agent.postgres.rewind_relay import RewindRelay
+from agent.postgres.session import USUAL_DATABASE
 from agent.postgres.timelines import History, history_name
 from agent.settings.values import format_size
 from agent.system.files import copy_durably, free_bytes, rename_durably, tree_bytes
@@ -28,7 +33,14 @@ _PROGRESS = re.compile(r"\s*\d+/\d+ kB \((\d+)%\)")
 _SILENCE_SECONDS = 900
 _PLAIN_MESSAGES = {"LC_ALL": "C", "LANGUAGE": ""}
 _REWIND_BEGINS_TO_WRITE = "need to copy"
-_REWIND_LOST_ITS_SOURCE = re.compile(r"connection|could not (connect|translate|fetch|list)|source server", re.I)
+# The failures before pg_rewind writes that say nothing about the data. Any other will only recur.
+_PASSING_REWIND_FAILURES = (
+    "could not connect",
+    "connection to server",
+    "from different systems",
+    "out of memory",
+    *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EROFS)),
+)
 
 
 Join = Callable[[Source], Awaitable[Report]]
@@ -106,7 +118,7 @@ async def _run_pg_rewind(member: Member, source: Source) -> None:
     pgdata.chmod(0o700)
     argv: list[str | Path] = [member.programs / "pg_rewind", "--target-pgdata", pgdata, "--progress"]
     # Its own crash recovery could recycle WAL that it then needs, or that is not archived yet.
-    argv += ["--source-server", member.config.conninfo(source.endpoints, _COPY_NAME), "--no-ensure-shutdown"]
+    argv += ["--no-ensure-shutdown"]
     if command := member.archive.parameters().get("restore_command"):
         # It looks for the command in the data directory's files, and then replaces those with the primary's.
         with (pgdata / "postgresql.auto.conf").open("a") as auto_conf:
@@ -119,16 +131,29 @@ async def _run_pg_rewind(member: Member, source: Source) -> None:
         has_written |= _REWIND_BEGINS_TO_WRITE in line
         _show_progress(member, line)
 
-    member.intend(member.intent.but(is_rewinding=True))
-    finished = await member.children.run(
-        argv, timeout=None, silence=_SILENCE_SECONDS, env=_PLAIN_MESSAGES, touches_data=True, on_line=on_line
-    )
+    async with (
+        open_primary(member.config.conninfo(source.endpoints, _COPY_NAME), [USUAL_DATABASE]) as primary,
+        RewindRelay(primary, member.layout) as relay,
+    ):
+        argv += ["--source-server", relay.conninfo]
+        member.intend(member.intent.but(is_rewinding=True))
+        finished = await member.children.run(
+            argv, timeout=None, silence=_SILENCE_SECONDS, env=_PLAIN_MESSAGES, touches_data=True, on_line=on_line
+        )
     if finished.code == 1 and not has_written:
         member.intend(member.intent.but(is_rewinding=False))
-        if not _REWIND_LOST_ITS_SOURCE.search(finished.output.rpartition("pg_rewind: connected to server")[2]):
-            member.beyond_repair = f"it cannot be rewound ({finished.output.splitlines()[-1]})"
+        if not relay.primary_failure and (cause := lasting_rewind_failure(finished.output)):
+            member.beyond_repair = f"it cannot be rewound ({cause})"
             return
+    if finished.code and relay.primary_failure:
+        raise Trouble(f"pg_rewind could not read from {source.address}: {relay.primary_failure}")
     finished.check()
+
+
+def lasting_rewind_failure(output: str) -> str | None:
+    """pg_rewind's last error, unless another try may get past it."""
+    cause = re.split(r"pg_rewind: (?:error|fatal): ", output)[-1].strip()
+    return None if any(words in cause for words in _PASSING_REWIND_FAILURES) else " ".join(cause.split())
 
 
 def _save_diverged_wal(member: Member, own: History, fork: int) -> Path:

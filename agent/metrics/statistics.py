@@ -143,7 +143,7 @@ QUICK_VIEWS = (
         ("wal_buffers_full_total", "wal_buffers_full", "Writes forced by full WAL buffers."),
     ),
     _view(
-        "pg_stat_replication WHERE state <> 'backup' GROUP BY application_name",
+        "pg_stat_replication WHERE state NOT IN ('backup', 'startup') GROUP BY application_name",
         ("replica_streaming", "bool_or(state = 'streaming')", "1 if that replica has caught up and streams."),
         ("replica_synchronous", "bool_or(sync_state IN ('sync', 'quorum'))", "1 if it counts towards the quorum."),
         ("replica_flush_lag_bytes", f"greatest({_OWN_POSITION}, max(flush_lsn)) - min(flush_lsn)", "WAL it lacks."),

@@ -140,7 +140,7 @@ class Configuration:
         lines = [
             f"local all {superuser},{MONITOR_ROLE} trust",
             f"local replication {superuser} trust",
-            f"{host} replication,postgres {REPLICATION_ROLE} all scram-sha-256",
+            f"{host} replication,all {REPLICATION_ROLE} all scram-sha-256",
             f"host all {REPLICATION_ROLE},{MONITOR_ROLE} all reject",
             *user_lines,
             *(line for line in _read(self._layout.pgdata / "pg_hba.conf").splitlines() if not trusts_loopback(line)),

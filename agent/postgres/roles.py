@@ -9,19 +9,31 @@ from agent.settings.model import Settings
 from agent.settings.secrets import Secrets
 
 _FUNCTIONS_FOR_REWIND = (
+    "pg_current_wal_insert_lsn()",
+    "pg_tablespace_location(oid)",
     "pg_ls_dir(text, boolean, boolean)",
     "pg_stat_file(text, boolean)",
     "pg_read_binary_file(text)",
     "pg_read_binary_file(text, bigint, bigint, boolean)",
 )
 _CREATE_DATABASE_SECONDS = 120
+_CAN_LOG_IN = """
+select from pg_roles where rolname = %s and rolcanlogin and rolreplication = %s and rolconnlimit = -1
+  and coalesce(rolvaliduntil, 'infinity') = 'infinity'
+"""
+_LACKS_OWN_GRANT = """
+select datname from pg_database where datname = current_database() and not exists (
+  select from aclexplode(datacl) where grantee = %s::regrole and privilege_type = 'CONNECT')
+"""
 
 
 async def keep_roles(session: Session, settings: Settings, secrets: Secrets) -> None:
     """Writes nothing where all is as it should be."""
-    await _keep_role(session, MONITOR_ROLE, "login in role pg_monitor")
+    await _keep_own_role(session, MONITOR_ROLE, may_replicate=False)
+    if not await session.query("select where pg_has_role(%s, 'pg_monitor', 'usage')", [MONITOR_ROLE]):
+        await session.query(f"alter role {MONITOR_ROLE} inherit; grant pg_monitor to {MONITOR_ROLE}")
     if password := secrets.read("replication_password"):
-        await _keep_role(session, REPLICATION_ROLE, "login replication")
+        await _keep_own_role(session, REPLICATION_ROLE, may_replicate=True)
         await keep_password(session, REPLICATION_ROLE, password)
         for function in _FUNCTIONS_FOR_REWIND:
             may = "select where has_function_privilege(%s, %s, 'execute')"
@@ -32,6 +44,17 @@ async def keep_roles(session: Session, settings: Settings, secrets: Secrets) -> 
         if password := secrets.read("app_password"):
             await keep_password(session, settings.app_user, password)
         await keep_database(session, settings.app_db or settings.app_user, settings.app_user)
+
+
+async def _keep_own_role(session: Session, name: str, *, may_replicate: bool) -> None:
+    """CONNECT is granted by name, so that revoking it from PUBLIC later shuts neither a rewind nor the metrics out."""
+    options = "login replication" if may_replicate else "login noreplication"
+    await _keep_role(session, name, options)
+    if not await session.query(_CAN_LOG_IN, [name, may_replicate]):
+        await session.query(f"alter role {name} {options} connection limit -1 valid until 'infinity'")
+    for row in await session.query(_LACKS_OWN_GRANT, [name]):
+        grant = SQL("grant connect on database {} to {}")
+        await session.query(grant.format(Identifier(row["datname"]), Identifier(name)))
 
 
 async def _keep_role(session: Session, name: str, options: str) -> None:

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from agent.postgres.connecting import WAL_SENDER_APPLICATION
 from agent.postgres.session import Session, SqlError, SqlTimeout
 from agent.wire.lsn import parse_lsn
 
@@ -61,9 +62,11 @@ class Sample:
     senders: list[dict[str, Any]]
     slots: list[dict[str, Any]]
     configured_at: str
+    is_out_of_connections: bool = False
+    """Clients hold every slot, and the sample came through a WAL sender's."""
 
     @classmethod
-    def parse(cls, taken_at: float, values: list[Any]) -> "Sample":
+    def parse(cls, taken_at: float, values: list[Any], *, is_out_of_connections: bool = False) -> "Sample":
         in_recovery, position, replayed, wal_file, is_paused, receiver, senders, slots, configured_at = values
         timeline, sender_position, silence = receiver or (int(wal_file[:8], 16) if wal_file else 0, None, None)
         replayed = parse_lsn(replayed or "0/0")
@@ -78,9 +81,10 @@ class Sample:
             receiver is not None,
             parse_lsn(sender_position or "0/0"),
             float("inf") if silence is None else silence,
-            [sender for sender in senders or () if sender["applicationName"] is not None],
+            [sender for sender in senders or () if sender["applicationName"] not in (None, WAL_SENDER_APPLICATION)],
             slots or [],
             configured_at,
+            is_out_of_connections,
         )
 
 
@@ -131,7 +135,7 @@ class Sampler:
             if isinstance(error, SqlTimeout) or error.sqlstate != _NOT_IN_RECOVERY:
                 raise
             rows = await self._session.query(_SAMPLE, timeout=_QUERY_SECONDS, prepare=True)
-        return Sample.parse(taken_at, rows[0]["sample"])
+        return Sample.parse(taken_at, rows[0]["sample"], is_out_of_connections=self._session.is_wal_sender)
 
     def close(self) -> None:
         self._session.close()

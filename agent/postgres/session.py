@@ -1,46 +1,46 @@
-"""A kept connection to the local server, on which every query has a time limit."""
+"""A kept connection to the local server, on which every query has a time limit.
+
+When clients hold every connection slot, a superuser's session borrows a WAL sender's. When the database `postgres` is
+gone or closed, the session uses another. Either connection is given up within seconds, so that it keeps no replica
+out and blocks no DROP DATABASE.
+"""
 
 import asyncio
-import math
-import os
-import socket
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psycopg
 from psycopg.abc import Query
-from psycopg.rows import DictRow, dict_row
+from psycopg.pq import TransactionStatus
+from psycopg.rows import DictRow
 
-from agent.wire.errors import Trouble
+from agent.postgres.connecting import (
+    SESSION_SETTINGS,
+    SUPERUSER_SETTINGS,
+    TOO_MANY_CONNECTIONS,
+    Connection,
+    LocalServer,
+    SqlError,
+    SqlTimeout,
+    cut,
+    error_message,
+)
 
-TOO_MANY_CONNECTIONS = "53300"
-# Whatever a database, a role or postgresql.conf says, the agent's own sessions behave the same.
-_SESSION_SETTINGS = {
-    "search_path": "pg_catalog",
-    "synchronous_commit": "local",
-    "default_transaction_read_only": "off",
-    "default_transaction_isolation": r"read\ committed",
-    "idle_session_timeout": "0",
-    "statement_timeout": "0",
-    "lock_timeout": "0",
-    "DateStyle": "ISO",
-    "IntervalStyle": "postgres",
-    "TimeZone": "UTC",
-    "jit": "off",
-}
-_SUPERUSER_SETTINGS = {"log_statement": "none", "log_min_duration_statement": "-1", "session_preload_libraries": ""}
+__all__ = ["TOO_MANY_CONNECTIONS", "USUAL_DATABASE", "Session", "SqlError", "SqlTimeout"]
 
-
-class SqlError(Trouble):
-    def __init__(self, message: str, sqlstate: str | None = None) -> None:
-        super().__init__(message)
-        self.sqlstate = sqlstate
-
-
-class SqlTimeout(SqlError):
-    pass
+USUAL_DATABASE = "postgres"
+# CREATE DATABASE and DROP DATABASE wait five seconds for other sessions to leave.
+_BORROW_SECONDS = 3
+_SENDERS_FOR_A_CLONE = 2
+# It does not exist, takes no connections, or does not admit this role.
+_DATABASE_UNUSABLE = ("3D000", "55000", "42501")
+_BAD_ENCODING = ("22021", "22P05")
+_USABLE_DATABASES = """
+select datname from pg_database where datallowconn and datconnlimit <> -2 and has_database_privilege(oid, 'connect')
+order by datname <> 'postgres', datistemplate, oid limit 8
+"""
+_FREE_SENDERS = "select current_setting('max_wal_senders')::int - count(*) as free from pg_stat_get_wal_senders()"
 
 
 class Session:
@@ -52,23 +52,26 @@ class Session:
         port: int,
         user: str,
         *,
-        database: str = "postgres",
+        database: str | None = None,
+        other_databases: Sequence[str] = (),
         is_superuser: bool = True,
         settings: Mapping[str, str] | None = None,
     ) -> None:
-        chosen = _SESSION_SETTINGS | (_SUPERUSER_SETTINGS if is_superuser else {}) | dict(settings or {})
-        self._conninfo = psycopg.conninfo.make_conninfo(
-            host=str(socket_directory),
-            port=port,
-            user=user,
-            dbname=database,
-            application_name="pgpod",
-            client_encoding="UTF8",
-            target_session_attrs="any",
-            options=" ".join(f"-c {name}={value}" for name, value in chosen.items()),
-        )
-        self._connection: psycopg.AsyncConnection[DictRow] | None = None
+        """Without `database` any will do, and `other_databases` are tried if PostgreSQL's own are gone."""
+        chosen = SESSION_SETTINGS | (SUPERUSER_SETTINGS if is_superuser else {}) | dict(settings or {})
+        self._server = LocalServer(socket_directory, port, user, chosen)
+        self._is_superuser = is_superuser
+        self._named_database = database
+        self._usual_databases = [USUAL_DATABASE, "template1", *other_databases]
+        self._seen_databases: list[str] = []
+        self._connection: Connection | None = None
         self._turn = asyncio.Lock()
+        self._is_overdue = False
+        self._unconverted: set[str] = set()
+        self.database = database or USUAL_DATABASE
+        """The one that it last connected to."""
+        self.is_wal_sender = False
+        """Every ordinary slot was taken when it last connected."""
 
     async def query(
         self,
@@ -83,26 +86,80 @@ class Session:
             async with asyncio.timeout(timeout), self._turn:
                 was_kept = self._connection is not None
                 try:
-                    return await self._execute(statement, parameters, timeout, prepare)
+                    return await self._connect_and_execute(statement, parameters, timeout, prepare)
                 except psycopg.OperationalError:
                     if not was_kept or self._connection is not None:
                         raise
-                    return await self._execute(statement, parameters, timeout, prepare)
+                    return await self._connect_and_execute(statement, parameters, timeout, prepare)
+                finally:
+                    self._drop_if_overdue()
         except TimeoutError:
             raise SqlTimeout(f"PostgreSQL did not answer within {timeout:g}s") from None
         except psycopg.Error as error:
-            message = " ".join((error.diag.message_primary or str(error)).split())
-            is_full = "too many clients" in message or "connection slots are reserved" in message
-            raise SqlError(message, TOO_MANY_CONNECTIONS if is_full else error.sqlstate) from error
+            raise SqlError(error_message(error), error.sqlstate) from error
 
-    async def _execute(
+    async def _connect_and_execute(
         self, statement: Query, parameters: Sequence[Any] | None, timeout: float, prepare: bool
     ) -> list[DictRow]:
         if self._connection is None:
-            self._connection = await psycopg.AsyncConnection.connect(
-                self._conninfo, autocommit=True, row_factory=dict_row, connect_timeout=math.ceil(timeout) + 1
-            )
+            await self._connect(timeout)
+        if not isinstance(statement, str) or statement not in self._unconverted:
+            try:
+                return await self._execute(statement, parameters, prepare)
+            except psycopg.DataError as error:
+                is_plain_text = isinstance(statement, str) and statement.isascii() and not parameters
+                if error.sqlstate not in _BAD_ENCODING or not is_plain_text or not self._is_idle():
+                    raise
+                self._unconverted.add(str(statement))
+        return await self._execute_unconverted(statement)
+
+    async def _execute_unconverted(self, statement: Query) -> list[DictRow]:
+        """For a reply that holds text which the server cannot convert to UTF-8. One name must not spoil the rest."""
+        await self._execute("set client_encoding = 'SQL_ASCII'")
+        try:
+            return await self._execute(statement)
+        finally:
+            if self._connection:
+                await self._execute("reset client_encoding")
+
+    async def _connect(self, timeout: float) -> None:
+        named = self._named_database
+        refusals = []
+        for database in [named] if named else dict.fromkeys(self._seen_databases + self._usual_databases):
+            try:
+                await self._connect_to(database, timeout)
+                break
+            except SqlError as error:
+                if error.sqlstate not in _DATABASE_UNUSABLE:
+                    raise
+                refusals.append(error)
+        else:
+            raise refusals[0]
+        assert self._connection
+        if self.is_wal_sender or not (named or database == USUAL_DATABASE):
+            asyncio.get_running_loop().call_later(_BORROW_SECONDS, self._expire, self._connection)
+        if self._connection.info.server_version >= 170000:
+            await self._execute("set transaction_timeout = 0")
+        if self.is_wal_sender:
+            self._is_overdue = (await self._execute(_FREE_SENDERS))[0]["free"] < _SENDERS_FOR_A_CLONE
+        if not named and database != USUAL_DATABASE:
+            self._seen_databases = [row["datname"] for row in await self._execute_unconverted(_USABLE_DATABASES)]
+
+    async def _connect_to(self, database: str, timeout: float) -> None:
+        try:
+            self._connection, self.is_wal_sender = await self._server.connect(database, timeout), False
+        except SqlError as error:
+            if error.sqlstate != TOO_MANY_CONNECTIONS or not self._is_superuser:
+                raise
+            self._connection = await self._server.connect(database, timeout, as_wal_sender=True)
+            self.is_wal_sender = True
+        self.database, self._is_overdue = database, False
+
+    async def _execute(
+        self, statement: Query, parameters: Sequence[Any] | None = None, prepare: bool = False
+    ) -> list[DictRow]:
         connection = self._connection
+        assert connection
 
         async def execute() -> list[DictRow]:
             cursor = await connection.execute(statement, parameters, prepare=prepare)  # type: ignore[arg-type]
@@ -116,27 +173,38 @@ class Session:
         finally:
             if not task.done():
                 self._connection = None
-                _cut(connection)
+                cut(connection)
                 task.add_done_callback(lambda _: _discard(task, connection))
             elif connection.closed:
-                self._connection = None
-                connection.pgconn.finish()
+                self._drop()
+
+    def _is_idle(self) -> bool:
+        return self._connection is not None and self._connection.info.transaction_status is TransactionStatus.IDLE
+
+    def _expire(self, connection: Connection) -> None:
+        if connection is self._connection:
+            self._is_overdue = True
+            if not self._turn.locked():
+                self._drop_if_overdue()
+
+    def _drop_if_overdue(self) -> None:
+        if self._is_overdue and self._is_idle():
+            self._drop()
+
+    def _drop(self) -> None:
+        if self._connection:
+            self._connection.pgconn.finish()
+            self._connection = None
 
     def close(self) -> None:
         """The next query connects again."""
         if self._connection and self._turn.locked():
-            _cut(self._connection)
-        elif self._connection:
-            self._connection.pgconn.finish()
-            self._connection = None
+            cut(self._connection)
+        else:
+            self._drop()
 
 
-def _cut(connection: psycopg.AsyncConnection[DictRow]) -> None:
-    with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
-        duplicate.shutdown(socket.SHUT_RDWR)
-
-
-def _discard(task: "asyncio.Task[Any]", connection: psycopg.AsyncConnection[DictRow]) -> None:
+def _discard(task: "asyncio.Task[Any]", connection: Connection) -> None:
     if not task.cancelled():
         task.exception()
     connection.pgconn.finish()

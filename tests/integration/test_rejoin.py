@@ -2,7 +2,9 @@
 
 import shutil
 import signal
+from contextlib import ExitStack, suppress
 
+import psycopg
 import pytest
 
 from agent.postgres.control_file import read_control_file
@@ -53,6 +55,38 @@ def test_a_diverged_primary_and_a_diverged_replica_save_their_wal_and_rewind(clu
         assert str(saved) in member.logs() and not copies(member)
     a.post("/cluster/switchover", {"candidate": "c"}).ok()
     assert_repaired(cluster, c, a, b)
+
+
+@pytest.mark.core
+def test_a_rewind_and_a_clone_need_no_connection_slot_and_no_right_of_public(cluster, network):
+    a, b = cluster.plan(2, network, **SMALL_WAL)
+    a.arguments = b.arguments = ["-c", "max_connections=12"]
+    cluster.launch([a, b])
+    a.sql("revoke connect on database postgres from public; create role owner")
+    a.sql("alter role pgpod_replication set statement_timeout = 1; grant owner to pgpod_replication")
+    a.sql("alter role pgpod_replication set role = owner")
+    diverge(cluster, network, a, b)
+    with ExitStack() as stack:
+        watcher = stack.enter_context(b.connect())
+        # Superusers take the reserved slots too, and those that the agent had.
+        with b.frozen(agent=True), suppress(psycopg.OperationalError):
+            watcher.execute(
+                "select pg_terminate_backend(pid, 5000) from pg_stat_activity where application_name = 'pgpod'"
+            )
+            while True:
+                stack.enter_context(b.connect())
+        clients = "select count(*) from pg_stat_activity where backend_type = 'client backend'"
+        assert watcher.execute(clients).fetchone() == (12,)
+
+        a.start()
+        assert cluster.settle() is b
+        assert notes(a) == {"shared", "new"} and not copies(a) and "rewinding to" in a.logs()
+        assert [sender["applicationName"] for sender in b.status()["replicationInfo"]] == ["a"]
+        a.post("/pg/reinit", {"discard": True}).ok()
+        assert cluster.settle() is b
+        assert watcher.execute(clients).fetchone() == (12,)
+    borrowed = "select count(*) from pg_stat_replication where application_name = 'pgpod agent'"
+    until(lambda: b.value(borrowed) == 0, "the WAL senders' slots are given back")
 
 
 def test_the_agent_is_killed_in_each_step_of_a_rewind(cluster, network):

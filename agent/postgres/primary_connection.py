@@ -1,0 +1,86 @@
+"""SQL on the primary for a member that is rejoining, through a WAL sender's slot.
+
+The commits that wait for this very member may hold every ordinary slot, and cancelling them would acknowledge them.
+A replication connection to a database counts towards max_wal_senders instead, and runs SQL by simple query.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.pq import Escaping
+from psycopg.pq.abc import PGresult
+
+from agent.postgres.connecting import SESSION_SETTINGS, SqlError, cut, error_message, server_options
+from agent.system.waiting import finish_in_thread
+
+T = TypeVar("T")
+_WORK_SECONDS = 60
+# Room for one batch of the relay's, so that the primary writes no temporary file.
+_SETTINGS = SESSION_SETTINGS | {"work_mem": "32MB"}
+
+
+class PrimaryConnection:
+    """Text passes as bytes, unconverted. `execute` blocks, so call it through `run` or in a thread."""
+
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        self._connection = connection
+
+    def execute(self, statement: bytes) -> PGresult:
+        try:
+            result = self._connection.execute(statement, prepare=False).pgresult
+        except psycopg.Error as error:
+            raise SqlError(error_message(error), error.sqlstate) from error
+        assert result
+        return result
+
+    def rows(self, statement: bytes) -> list[list[bytes | None]]:
+        result = self.execute(statement)
+        return [[result.get_value(row, column) for column in range(result.nfields)] for row in range(result.ntuples)]
+
+    def literal(self, value: bytes) -> bytes:
+        return bytes(Escaping(self._connection.pgconn).escape_literal(value))
+
+    def reported(self, parameter: bytes) -> bytes:
+        return self._connection.pgconn.parameter_status(parameter) or b""
+
+    def cut(self) -> None:
+        cut(self._connection)
+
+    async def run(self, work: Callable[["PrimaryConnection"], T]) -> T:
+        """In a thread, which has ended when this returns or is cancelled."""
+        task = asyncio.ensure_future(asyncio.to_thread(work, self))
+        try:
+            await asyncio.wait([task], timeout=_WORK_SECONDS)
+        finally:
+            if not task.done():
+                self.cut()
+                await asyncio.gather(task, return_exceptions=True)
+        return task.result()
+
+
+@asynccontextmanager
+async def open_primary(conninfo: str, databases: Sequence[str]) -> AsyncIterator[PrimaryConnection]:
+    """To the first of the databases that admits it. Raises `SqlError`."""
+    opened: list[psycopg.Connection[Any]] = []
+
+    def connect() -> None:
+        refusals = []
+        for database in dict.fromkeys(databases):
+            options = {"replication": "database", "client_encoding": "SQL_ASCII", "options": server_options(_SETTINGS)}
+            try:
+                whole = psycopg.conninfo.make_conninfo(conninfo, dbname=database, **options)
+                opened.append(psycopg.connect(whole, autocommit=True))
+                return
+            except psycopg.Error as error:
+                refusals.append(error_message(error))
+        raise SqlError(f"cannot connect to the primary: {refusals[0]}")
+
+    try:
+        await finish_in_thread(connect)
+        yield PrimaryConnection(opened[0])
+    finally:
+        for connection in opened:
+            connection.close()
