@@ -15,7 +15,7 @@ ARGS ?=
 # Many CI images set this, and every start of the agent would then compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run demo test lint test-versions faults stress bench image-test e2e runtime tools
+.PHONY: help run demo test lint test-versions test-slow test-upgrade faults stress bench image-test e2e runtime tools
 
 help:
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
@@ -41,6 +41,12 @@ test-versions: tools ## The core tests on PostgreSQL 14 to 18, or on MAJORS
 		$(BIN)/python -m scripts.programs postgres $$major; \
 		TEST_POSTGRES_MAJOR=$$major $(PYTEST) $(PARALLEL) -m core $(ARGS); \
 	done
+
+test-slow: tools ## Tests that take too long for CI
+	$(PYTEST) tests/slow $(PARALLEL) --timeout 900 $(ARGS)
+
+test-upgrade: tools ## A rolling update from the first release to this checkout; needs git's history
+	CI=true $(PYTEST) tests/upgrade $(ARGS)
 
 faults: tools ## The fault lab, with SEED and ROUNDS
 	FAULT_SEED=$(SEED) FAULT_ROUNDS=$(ROUNDS) $(PYTEST) tests/faults -s --timeout 0 $(ARGS)
