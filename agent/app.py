@@ -77,6 +77,7 @@ async def run_agent(checked: preparation.Checked, *, until_bootstrapped: bool) -
     try:
         member = Member(settings, layout, checked.programs, children, checked.secrets, checked.certificates)
         preparation.match_intent_to_data(member)
+        await member.record_intent()
         if complaint:
             member.live.fall_back(complaint, to_last_start=False)
         await Agent(checked, member, until_bootstrapped=until_bootstrapped).run(told_to_stop)

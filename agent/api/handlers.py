@@ -120,6 +120,8 @@ class Api:
         # A refusal is a 409 however short the wait.
         await run.changed.until(lambda: run.is_accepted or run.is_over, None)
         await run.changed.until(lambda: run.is_over, max(0, deadline - time.monotonic()))
+        if key:
+            await self._cluster.operations.flush()
         return self._outcome(run)
 
     def _outcome(self, run: Run) -> web.Response:

@@ -57,6 +57,7 @@ class Answers:
         if cluster.tenure:
             cluster.tenure.check_peace()
         cluster.pledges.grant(request)
+        await cluster.pledges.record()
         return await cluster.reporter.report()
 
     async def release(self, request: ReleaseRequest) -> ProbeReply:
@@ -86,7 +87,9 @@ class Answers:
         member = self._cluster.member
         if member.intent.took_over != request.id and request.id not in member.intent.revoked:
             member.intend(member.intent.but(revoked=(*member.intent.revoked[-_REVOKED_KEPT:], request.id)))
-        return RevokeReply(took_over=member.intent.took_over == request.id)
+        took_over = member.intent.took_over == request.id
+        await member.record_intent()
+        return RevokeReply(took_over=took_over)
 
     async def take_over(self, request: TakeOverRequest) -> Report:
         cluster = self._cluster
@@ -147,5 +150,5 @@ class Answers:
             run.step("take the Lease")
             await cluster.tenure.take_from_holder(request.lease_version, request.timeline)
             self._check_fitness(request)
-        assume_role(cluster, request.timeline, took_over=request.id)
+        await assume_role(cluster, request.timeline, took_over=request.id)
         cluster.peers.hear(request.report)

@@ -30,10 +30,12 @@ _PLEDGE_CALL_SECONDS = 2.5
 _FETCH_SLICE_SECONDS = 2
 
 
-def assume_role(cluster: Cluster, timeline: int, **changes: object) -> None:
-    """The point of no return."""
+async def assume_role(cluster: Cluster, timeline: int, took_over: str | None = None) -> None:
+    """The point of no return, unless the disk fails: PostgreSQL is promoted only once the intent is recorded."""
     member = cluster.member
-    member.intend(member.intent.leading(timeline, member.settings.name, new_mark()).but(**changes))
+    before = member.intent
+    leading = before.leading(timeline, member.settings.name, new_mark())
+    member.intend(leading.but(took_over=took_over or before.took_over))
     if cluster.tenure:
         cluster.tenure.begin()
     else:
@@ -41,6 +43,13 @@ def assume_role(cluster: Cluster, timeline: int, **changes: object) -> None:
     member.primary_report = None
     member.guide(upstream=None, primary=None)
     cluster.pledges.end()
+    try:
+        await member.record_intent()
+    except Trouble:
+        if member.started_as is not Role.PRIMARY:
+            unled = member.intent.following(None).but(led_timeline=before.led_timeline, lineage=before.lineage)
+            member.intend(unled.but(took_over=before.took_over))
+            raise
 
 
 class Claim:
@@ -109,7 +118,7 @@ class Claim:
         if intent.is_fenced or intent.reinit or cluster.member.is_terminating:
             raise Refusal(Code.NOT_READY, "this member was fenced or stopped meanwhile")
         self._run.accept()
-        assume_role(cluster, pledge.timeline)
+        await assume_role(cluster, pledge.timeline)
 
     def _check(self, me: Report, pledged: list[Report], outcome: Round) -> None:
         peers = self._cluster.peers
@@ -173,7 +182,10 @@ class Claim:
             try:
                 report = await cluster.peers.call(address, "/peer/v1/pledge", pledge, Report, _PLEDGE_CALL_SECONDS)
             except Refusal as refusal:
-                return refusal
+                if refusal.code is not Code.NOT_READY:
+                    return refusal
+                self._lost.add(name)
+                return None
             except Trouble:
                 self._lost.add(name)
                 return None

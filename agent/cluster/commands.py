@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from agent.client import CallFailed
@@ -32,6 +33,7 @@ _GUARDS = {"member", "expected_timeline"}
 _FORWARD_SECONDS = 8
 _FORWARD_PATIENCE_SECONDS = 30
 _FIRST_STREAM_SECONDS = 10
+_FENCE_RECORD_SECONDS = 2
 _WAITING = (Phase.WAITING_FOR_PEERS, Phase.WAITING_FOR_CONTROL_PLANE, Phase.WAITING_FOR_PROXY)
 
 
@@ -72,7 +74,8 @@ class Commands:
     def _admit(self, kind: str, request: Request, named: Report | None = None) -> Intent:
         cluster = self._cluster
         member, other = cluster.member, cluster.operations.changing_roles
-        if other and other.kind not in (kind, "failover"):
+        # A fence is never kept waiting: the procedure that is under way sees it, and gives up.
+        if other and other.kind not in (kind, "failover") and kind != "fence":
             raise Refusal(Code.BUSY, f"a {other.kind} is under way (/operations/{other.id}); ask again when it is over")
         view = View(
             member.intent,
@@ -110,6 +113,7 @@ class Commands:
         run.step("stop writes")
         member.intend(intent)
         await self._until(lambda: member.started_as is not Role.PRIMARY, lambda: False)
+        await self._record("writes have stopped")
         return {"upstream": request.primary}
 
     async def _look_up(self, address: str) -> Report | None:
@@ -168,10 +172,20 @@ class Commands:
     async def _fence(self, request: Request, run: Run) -> Result:
         member = self._cluster.member
         member.intend(self._admit("fence", request))
+        # Even "accepted" promises that the fence holds. A failure is reported below, once PostgreSQL is down.
+        with suppress(Trouble):
+            await member.record_intent(_FENCE_RECORD_SECONDS)
         run.accept()
         run.step("stop")
         await self._until(lambda: not member.postmaster.child, lambda: not member.intent.is_fenced)
+        await self._record("PostgreSQL is down")
         return None
+
+    async def _record(self, done: str) -> None:
+        try:
+            await self._cluster.member.record_intent()
+        except Trouble as error:
+            raise Trouble(f"{done}, but a restart of the agent would forget that: {error}") from None
 
     async def _unfence(self, request: Request, run: Run) -> Result:
         member = self._cluster.member

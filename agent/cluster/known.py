@@ -29,8 +29,5 @@ class Known:
         others = {known.name: known for known in members if known.name != self._member.settings.name}
         kept = _Stored(members=tuple(others[name] for name in sorted(others)))
         if kept != self._stored.value:
-            try:
-                self._stored.save(kept)
-            except OSError:
-                self._stored.value = kept
+            self._stored.save(kept)
             self._member.changed.ring()

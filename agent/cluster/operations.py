@@ -12,7 +12,7 @@ from agent.system.files import Record
 from agent.system.log import redact
 from agent.system.waiting import Background, Bell, explain
 from agent.wire.base import Model, rfc3339
-from agent.wire.errors import Code, Problem, Refusal
+from agent.wire.errors import Code, Problem, Refusal, Trouble
 from agent.wire.operations import Operation, State, TimedStep
 from agent.wire.warnings import StatusWarning
 
@@ -23,6 +23,7 @@ _STEPS_KEPT = 40
 # Nobody asked for these, so a caller is not turned away for them; it waits its turn.
 _SELF_STARTED = ("failover", "takeover")
 _TURN_SECONDS = 8
+_FLUSH_SECONDS = 1
 _INTERRUPTED = Problem(
     code=Code.INTERRUPTED, message="the agent stopped before this ended; read /cluster, and ask again with a new key"
 )
@@ -210,9 +211,12 @@ class Operations:
         self._on_idle()
 
     def _save(self) -> None:
-        # A full disk must not keep a member from being fenced or demoted.
-        with suppress(OSError):
-            self._stored.save(_History(entries=tuple(run.entry for run in self._runs if run.is_accepted)))
+        self._stored.save(_History(entries=tuple(run.entry for run in self._runs if run.is_accepted)))
+
+    async def flush(self) -> None:
+        """Before a reply, so that its key is known after a crash. A bad disk must not keep the reply back."""
+        with suppress(Trouble):
+            await self._stored.flush(_FLUSH_SECONDS)
 
 
 def _now() -> str:

@@ -4,11 +4,12 @@ import asyncio
 import time
 
 from agent.member.state import Member
-from agent.wire.errors import Code, Refusal
+from agent.wire.errors import Code, Refusal, Trouble
 from agent.wire.peer import PledgeRequest, Reservation
 from agent.wire.status import Role
 
 PLEDGE_SECONDS = 10
+_RECORD_SECONDS = 1.5
 
 
 class Pledges:
@@ -45,6 +46,14 @@ class Pledges:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(PLEDGE_SECONDS, self.end)
         member.guide(is_detached=True, is_claiming=request.name == name)
+
+    async def record(self) -> None:
+        """With the Lease, which reserves the timeline too, a member with a bad disk can still vote."""
+        try:
+            await self._member.record_intent(_RECORD_SECONDS)
+        except Trouble:
+            if not self._member.settings.uses_lease:
+                raise
 
     def release(self, claim: str) -> None:
         """The claim was given up before its timeline was used."""

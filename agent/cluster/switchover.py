@@ -132,6 +132,10 @@ async def _ask_to_take_over(cluster: Cluster, handover: Handover, timeline: int,
     member = cluster.member
     if not member.sight.has_shut_down_as_primary or member.intent.handover != handover:
         raise _NeverAsked("PostgreSQL did not shut down cleanly")
+    try:
+        await member.record_intent()
+    except Trouble as error:
+        raise _NeverAsked(str(error)) from None
     lent: AbstractAsyncContextManager[str | None] = cluster.tenure.lend() if cluster.tenure else nullcontext()
     async with lent as version:
         request = TakeOverRequest(

@@ -232,6 +232,8 @@ class Loop:
             self._retry = self._attempt(plan(member.intent, self._facts()).step), time.monotonic() + delay
 
     async def _work(self, rule: Rule, facts: Facts) -> None:
+        if rule.step is not Step.STOP:
+            await self._member.record_intent()
         # Armed first, and checked again: the loop's decision may be older than it thinks.
         self._guard()
         if plan(self._member.intent, self._facts()) is rule:

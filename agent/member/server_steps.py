@@ -10,7 +10,7 @@ from agent.postgres import wal_directory
 from agent.postgres.data_directory import mark_as_standby
 from agent.postgres.postmaster import Patience
 from agent.postgres.session import SqlError
-from agent.system.waiting import poll
+from agent.system.waiting import finish_in_thread, poll
 from agent.wire.errors import Trouble
 from agent.wire.status import Phase, Role
 
@@ -33,8 +33,8 @@ async def start_standby(member: Member) -> None:
     control = member.sight.read_control()
     if not control:
         raise Trouble(f"{member.layout.pgdata}/global/pg_control is missing or damaged; run `pgpod reinit`")
-    mark_as_standby(member.layout, member.layout.pgdata)
-    wal_directory.forget_unentered_timelines(member.layout.wal, control)
+    await finish_in_thread(lambda: mark_as_standby(member.layout, member.layout.pgdata))
+    await finish_in_thread(lambda: wal_directory.forget_unentered_timelines(member.layout.wal, control))
     configured = member.config.configured_limits(member.live.config)
     # The files may hide a lower value in an include, so after a failed start all are pinned.
     member.limit_overrides = {
@@ -115,7 +115,7 @@ async def promote(member: Member) -> None:
         await sight.look()
     place = sight.place
     assert place
-    wal_directory.pave_way_to(member.layout, place.history, member.intent.led_timeline)
+    await finish_in_thread(lambda: wal_directory.pave_way_to(member.layout, place.history, member.intent.led_timeline))
     if member.settings.synchronous_replicas:
         member.configure()
     member.started_as = Role.PRIMARY

@@ -29,13 +29,13 @@ from agent.system.children import Children
 from agent.system.files import Record, free_bytes
 from agent.system.tls import Certificates
 from agent.system.waiting import Bell
-from agent.wire.errors import Trouble
 from agent.wire.peer import Report
 from agent.wire.status import Phase, Role
 
 log = logging.getLogger(__name__)
 SLOT_PREFIX = "pgpod_"
 _TIMELINE_CHOICE_SECONDS = 30
+_RECORD_SECONDS = 10
 
 
 def slot_name(member_name: str) -> str:
@@ -126,20 +126,20 @@ class Member:
         return self._intent.value
 
     def intend(self, intent: Intent) -> None:
+        """Counts at once, so that stopping writes needs no disk. See `record_intent`."""
         before = self.intent
+        self._intent.save(intent)
         if intent == before:
             return
-        try:
-            self._intent.save(intent)
-        except OSError as error:
-            if not intent.wants_writes:
-                self.guide(writes_until=0)
-            raise Trouble(f"cannot record the role in {self.layout.state}: {error.strerror}; make room") from error
-        if (intent.role, intent.upstream) != (before.role, before.upstream):
+        if intent.role and (intent.role, intent.upstream) != (before.role, before.upstream):
             log.info("this member is to be the %s", f"replica of {intent.upstream}" if intent.upstream else intent.role)
         if intent.role is not Role.PRIMARY:
             self.guidance = dataclasses.replace(self.guidance, writes_until=0)
         self.changed.ring()
+
+    async def record_intent(self, timeout: float = _RECORD_SECONDS) -> None:
+        """Waits until the intent is on disk, as it must be before a step or a reply relies on it. Raises `Trouble`."""
+        await self._intent.flush(timeout)
 
     def guide(self, **changes: Any) -> None:
         guidance = dataclasses.replace(self.guidance, **changes)
