@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Mapping
 
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z_][\w.]*)\s*=?\s*(.*)")
+_ESCAPES = {code: f"\\{code:03o}" for code in range(0x20)} | {ord("\\"): "\\\\", ord("'"): "''"}
 
 
 def quote_value(value: str) -> str:
-    escaped = value.replace("\\", "\\\\").replace("'", "''")
-    return "'" + re.sub(r"[\x00-\x1f]", lambda match: f"\\{ord(match[0]):03o}", escaped) + "'"
+    return f"'{value.translate(_ESCAPES)}'"
 
 
 def assignments(parameters: Mapping[str, str]) -> str:
@@ -28,7 +28,7 @@ def read_numbers(text: str, names: Collection[str]) -> dict[str, int]:
     found = {}
     for line in text.split("\n"):
         match = _ASSIGNMENT.match(line)
-        if match and match[1].lower() in names and (number := re.match(r"'?([0-9]+)", match[2])):
+        if match and match[1].lower() in names and (number := re.match(r"'?([0-9]{1,19})(?![0-9])", match[2])):
             found[match[1].lower()] = int(number[1])
     return found
 

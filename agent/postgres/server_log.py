@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 LINE_PREFIX = "\x1f%p\x1f%b\x1f%e\x1f%u\x1f%d\x1f"
-_LINE = re.compile("\x1f(\\d+)\x1f(.*?)\x1f(\\w{5})\x1f(.*?)\x1f(.*?)\x1f(.+?):  (.*)")
+# No field can run over its separator, so the time is linear whatever a client puts into its message.
+_LINE = re.compile("\x1f([0-9]{1,10})\x1f([^\x1f]*)\x1f(\\w{5})\x1f([^\x1f]*)\x1f([^\x1f]*)\x1f(.+?):  (.*)")
 _DETAILS = ("DETAIL", "HINT", "QUERY", "CONTEXT", "LOCATION", "STATEMENT")
 _LEVELS = {"WARNING": logging.WARNING, "ERROR": logging.ERROR, "FATAL": logging.ERROR, "PANIC": logging.ERROR}
 # A session that a shutdown ends, or that comes before the server is ready, is nothing to wake anyone for.
 _ROUTINE = ("57P01", "57P03")
 # Before its configuration is read, the postmaster writes with the built-in prefix.
-_EARLY_LINE = re.compile(r"\d{4}-\S+ \S+ \S+ \[(\d+)\] (\w+):  (.*)")
+_EARLY_LINE = re.compile(r"\d{4}-\S+ \S+ \S+ \[([0-9]{1,10})\] (\w+):  (.*)")
 
 
 @dataclass
@@ -38,27 +39,30 @@ class ServerRecord:
 def parse_lines(lines: Iterable[str]) -> list[ServerRecord]:
     """PostgreSQL writes a record and its details at once, so they arrive in one batch."""
     records: list[ServerRecord] = []
-    last_part = ""
-    for line in lines:
+    for line, continuation in _with_continuations(lines):
         if match := _LINE.fullmatch(line):
             pid, backend, sqlstate, user, database, severity, text = match.groups()
             if severity in _DETAILS and records and records[-1].fields.get("pid") == int(pid):
-                last_part = severity.lower()
-                records[-1].fields[last_part] = text
+                records[-1].fields[severity.lower()] = text + continuation
                 continue
             named = {"backend": backend, "severity": severity, "sqlstate": sqlstate, "user": user, "database": database}
             given = {key: value for key, value in named.items() if value not in ("", "00000", "[unknown]")}
             records.append(ServerRecord(text, severity, {"pid": int(pid), **given}))
-        elif line.startswith("\t") and records:
-            if last_part:
-                records[-1].fields[last_part] = f"{records[-1].fields[last_part]}\n{line[1:]}"
-            else:
-                records[-1].message += f"\n{line[1:]}"
-            continue
         elif match := _EARLY_LINE.fullmatch(line):
             records.append(ServerRecord(match[3], match[2], {"pid": int(match[1]), "backend": "postmaster"}))
         else:
             # That is how the postmaster refuses settings that contradict each other.
             records.append(ServerRecord(line, "FATAL" if line.startswith("postgres: ") else "LOG"))
-        last_part = ""
+        records[-1].message += continuation
     return records
+
+
+def _with_continuations(lines: Iterable[str]) -> list[tuple[str, str]]:
+    """Each line, with the text of the lines after it that begin with a tab."""
+    groups: list[tuple[str, list[str]]] = []
+    for line in lines:
+        if line.startswith("\t") and groups:
+            groups[-1][1].append(f"\n{line[1:]}")
+        else:
+            groups.append((line, []))
+    return [(line, "".join(further)) for line, further in groups]

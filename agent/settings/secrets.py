@@ -32,7 +32,8 @@ def read_secret_file(variable: str, path: Path) -> str:
 class Secrets:
     """Raises `BadSettings` when made. Later, a file that is unreadable or half-written keeps its last value."""
 
-    def __init__(self, settings: Settings, on_new_value: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, settings: Settings, on_new_value: Callable[[str, str], None] = lambda *_: None) -> None:
+        """`on_new_value` is given the value and the name of its setting."""
         self._settings = settings
         self._on_new_value = on_new_value
         self._current: dict[str, str] = {}
@@ -79,7 +80,7 @@ class Secrets:
             raise BadSettings(f"{variable} holds a line break or a control character; remove it")
         if key.endswith("token") and not value.isascii():
             raise BadSettings(f"{variable} does not fit an HTTP header; use ASCII")
-        self._on_new_value(value)
+        self._on_new_value(value, key)
         if key in self._current:
             self._former[key] = (self._current[key], time.monotonic())
         self._current[key] = value

@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.system.account import Account
+from agent.system.line_reader import LineReader as LineReader
 from agent.wire.errors import Trouble
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
-_LONGEST_LINE = 1 << 20
 _LINES_KEPT = 40
 
 Argv = Sequence[str | Path]
@@ -74,45 +74,6 @@ class Finished:
 
 def describe_exit(code: int) -> str:
     return f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
-
-
-class LineReader:
-    """A pipe whose lines go to a callback, as many at once as were read together."""
-
-    def __init__(self, on_lines: Callable[[list[str]], None]) -> None:
-        self._on_lines = on_lines
-        self._rest = b""
-        self._read_end, self.write_end = os.pipe()
-        os.set_blocking(self._read_end, False)
-        asyncio.get_running_loop().add_reader(self._read_end, self._read)
-
-    def _read(self) -> bool:
-        try:
-            chunk = os.read(self._read_end, 1 << 16)
-        except BlockingIOError:
-            return False
-        *lines, self._rest = (self._rest + chunk).split(b"\n")
-        if len(self._rest) > _LONGEST_LINE:
-            lines, self._rest = [*lines, self._rest], b""
-        self._deliver(lines)
-        return bool(chunk)
-
-    def _deliver(self, lines: list[bytes]) -> None:
-        if text := [line.decode(errors="replace") for line in lines if line]:
-            self._on_lines(text)
-
-    def drain(self) -> None:
-        # Bounded, since an orphan that holds the other end may write for ever.
-        for _ in range(64):
-            if not self._read():
-                break
-
-    def close(self) -> None:
-        self.drain()
-        self._deliver([self._rest])
-        asyncio.get_running_loop().remove_reader(self._read_end)
-        os.close(self._read_end)
-        os.close(self.write_end)
 
 
 class Children:

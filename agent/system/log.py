@@ -16,33 +16,62 @@ import orjson
 
 from agent.wire.base import rfc3339
 
-_BACKLOG_LINES = 10_000
+BACKLOG_LINES = 10_000
+BACKLOG_BYTES = 16 << 20
+LONGEST_TEXT = 128 << 10
 _FLUSH_SECONDS = 2
-_PASSWORD_IN_SQL = re.compile(r"(?i)(\bpassword\s*=?\s*E?)'(?:[^'\\]|''|\\.)*'?")
+_VALUES_KEPT_PER_SOURCE = 4
+# No two parts can match the same character, so the time is linear.
+_PASSWORD_IN_SQL = re.compile(r"(?is)(\bpassword\s*(?:=\s*)?E?)'[^'\\]*(?:(?:''|\\.)[^'\\]*)*'?")
 # Blanking a secret that is also an everyday word would garble the log, and so give the secret away.
 _EVERYDAY_WORDS = frozenset({"postgres", "password", "pgpod", "replica", "replication", "primary", "token"})
+_secrets_lock = threading.Lock()
+_secrets_by_source: dict[str, list[str]] = {}
 _secrets: list[str] = []
 
 
-def keep_out_of_logs(secret: str) -> None:
-    if len(secret) >= 4 and secret not in _EVERYDAY_WORDS and secret not in _secrets:
-        _secrets.append(secret)
-        _secrets.sort(key=len, reverse=True)
+def keep_out_of_logs(secret: str, source: str | None = None) -> None:
+    """Name the `source` of a secret that is rotated: only its last few values are kept. Any other is kept for good."""
+    global _secrets
+    if len(secret) < 4 or secret in _EVERYDAY_WORDS:
+        return
+    with _secrets_lock:
+        values = _secrets_by_source.setdefault(source or secret, [])
+        if values[-1:] != [secret]:
+            values[:] = [*(value for value in values if value != secret), secret][-_VALUES_KEPT_PER_SOURCE:]
+            _secrets = sorted({value for kept in _secrets_by_source.values() for value in kept}, key=len, reverse=True)
 
 
 def redact(text: str) -> str:
+    """Blanks secrets, and cuts the text at `LONGEST_TEXT` characters."""
+    end = _where_to_cut(text)
+    kept = text[:end]
     for secret in _secrets:
-        text = text.replace(secret, "***")
-    return _PASSWORD_IN_SQL.sub(r"\1'***'", text)
+        kept = kept.replace(secret, "***")
+    kept = _PASSWORD_IN_SQL.sub(r"\1'***'", kept)
+    return kept if end == len(text) else f"{kept} [the rest is cut]"
+
+
+def _where_to_cut(text: str) -> int:
+    """Never inside a secret, whose first part would then not be recognized."""
+    if len(text) <= LONGEST_TEXT:
+        return len(text)
+    starts = (
+        text.find(secret, max(0, LONGEST_TEXT - len(secret) + 1), LONGEST_TEXT + len(secret)) for secret in _secrets
+    )
+    return min((start for start in starts if start >= 0), default=LONGEST_TEXT)
 
 
 class _Stream(logging.Handler):
     """Writes from a thread, so that a log reader that stalls cannot stall the agent."""
 
-    def __init__(self, as_json: bool) -> None:
+    def __init__(self, as_json: bool, descriptor: int = 1) -> None:
         super().__init__()
         self._as_json = as_json
-        self._lines: queue.Queue[bytes] = queue.Queue(_BACKLOG_LINES)
+        self._descriptor = descriptor
+        self._lines: queue.Queue[bytes] = queue.Queue()
+        # Two counters, so that each is changed by one side only.
+        self._bytes_queued = self._bytes_written = 0
         self._dropped = 0
         threading.Thread(target=self._write, name="log", daemon=True).start()
 
@@ -60,22 +89,27 @@ class _Stream(logging.Handler):
             **fields,
         }
         entry = {key: _clean(value) for key, value in entry.items()}
-        try:
-            self._lines.put_nowait((orjson.dumps(entry) if self._as_json else _as_text(entry)) + b"\n")
-            self._dropped = 0
-        except queue.Full:
+        line = (orjson.dumps(entry) if self._as_json else _as_text(entry)) + b"\n"
+        backlog_bytes = self._bytes_queued - self._bytes_written
+        if self._lines.qsize() >= BACKLOG_LINES or backlog_bytes + len(line) > BACKLOG_BYTES:
             self._dropped += 1
+        else:
+            self._bytes_queued += len(line)
+            self._lines.put(line)
+            self._dropped = 0
 
     def _write(self) -> None:
         while True:
             line = self._lines.get()
-            while line:
+            unwritten = memoryview(line)
+            while unwritten:
                 try:
-                    line = line[os.write(1, line) :]
+                    unwritten = unwritten[os.write(self._descriptor, unwritten) :]
                 except BlockingIOError:
-                    select.select([], [1], [])
+                    select.select([], [self._descriptor], [])
                 except OSError:
                     break
+            self._bytes_written += len(line)
             self._lines.task_done()
 
     def flush(self) -> None:
