@@ -12,6 +12,7 @@ from agent.api.listener import open_sockets
 from agent.control.kubernetes import KubernetesApi
 from agent.member.intent import Intent
 from agent.member.state import Member, stored_intent
+from agent.postgres import locations, wal_move
 from agent.postgres.data_directory import major_version
 from agent.postgres.layout import Layout
 from agent.postgres.preflight import check_place
@@ -113,6 +114,9 @@ def occupy(checked: Checked) -> int:
     with suppress(FileNotFoundError):
         if (layout.pgdata / "PG_VERSION").stat().st_uid != account.uid or layout.pgdata.stat().st_uid != account.uid:
             account.own_tree(layout.pgdata)
+            for location in locations.in_use(layout).values():
+                account.own_tree(location)
+    wal_move.relink_remounted(layout)
     shutil.rmtree(layout.run, ignore_errors=True)
     account.make_directory(layout.run)
     if not checked.secrets.read("token"):

@@ -4,7 +4,6 @@ import gzip
 import logging
 import lzma
 import os
-import shlex
 import shutil
 import sys
 from collections.abc import Callable
@@ -12,11 +11,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from agent.member.state import Member
-from agent.postgres import data_directory
+from agent.postgres import data_directory, locations
 from agent.postgres.control_file import ClusterState, read_control_file
 from agent.postgres.postmaster import Patience, Postmaster
 from agent.postgres.roles import keep_database, keep_password, keep_roles
 from agent.postgres.session import Session
+from agent.settings.wal_dir import split_initdb_arguments
+from agent.system.files import write_atomically
 from agent.system.waiting import finish_in_thread, poll
 from agent.wire.errors import Trouble
 from agent.wire.status import Phase
@@ -29,7 +30,8 @@ _OWN_HBA = "# pgpod puts its own lines before these, and a closing rule after th
 
 async def found(member: Member) -> None:
     layout, settings = member.layout, member.settings
-    await finish_in_thread(lambda: data_directory.clear_staging(layout))
+    is_new = not settings.restore_from
+    await finish_in_thread(lambda: data_directory.clear_staging(layout, makes_own_tablespaces=is_new))
     if settings.restore_from:
         from agent.archive.restore import restore_into
 
@@ -49,7 +51,9 @@ async def _initdb(member: Member) -> None:
     layout, settings = member.layout, member.settings
     argv: list[str | Path] = [member.programs / "initdb", "--pgdata", layout.staging, "--no-instructions"]
     argv += [f"--username={settings.postgres_user}", "--auth=trust", "--data-checksums"]
-    argv += shlex.split(settings.postgres_initdb_args)
+    argv += split_initdb_arguments(settings.postgres_initdb_args)[0]
+    if wal := await finish_in_thread(lambda: locations.stage_wal(layout, may_set_aside=False)):
+        argv += ["--waldir", wal]
     if not any(os.environ.get(name) for name in ("LC_ALL", "LC_CTYPE", "LANG")):
         # With no locale initdb would choose SQL_ASCII, which checks nothing.
         argv.insert(1, "--encoding=UTF8")
@@ -59,7 +63,8 @@ async def _initdb(member: Member) -> None:
         argv.insert(1, "--set=huge_pages=off")
     finished = await member.children.run(argv, timeout=_INITDB_SECONDS, env=environment, touches_data=True)
     finished.check()
-    (layout.staging / "pg_hba.conf").write_text(_OWN_HBA)
+    hba = layout.staging / "pg_hba.conf"
+    await finish_in_thread(lambda: write_atomically(hba, _OWN_HBA.encode(), layout.account))
 
 
 def _passwd_stand_in(member: Member) -> dict[str, str]:

@@ -5,28 +5,33 @@ import logging
 import os
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from agent.member.divergence import fork_passed
 from agent.member.guidance import Source
+from agent.member.room import shortage_for_clone
 from agent.member.state import Member, slot_name
-from agent.postgres import data_directory, wal_directory
+from agent.postgres import data_directory, foreign_files, linked_files, locations, wal_directory
 from agent.postgres.conf_text import assignments
 from agent.postgres.control_file import read_control_file
-from agent.postgres.primary_connection import open_primary
+from agent.postgres.layout import Layout
+from agent.postgres.primary_connection import PrimaryConnection, open_primary
 from agent.postgres.rewind_relay import RewindRelay
-from agent.postgres.session import USUAL_DATABASE
+from agent.postgres.session import SqlError
 from agent.postgres.timelines import History, history_name
-from agent.settings.values import format_size
-from agent.system.files import copy_durably, free_bytes, rename_durably, tree_bytes
+from agent.system.files import copy_durably, rename_durably, write_atomically
 from agent.system.waiting import finish_in_thread
 from agent.wire.errors import Trouble
+from agent.wire.join import JoinReply
 from agent.wire.lsn import format_lsn
 from agent.wire.peer import Report
 from agent.wire.status import Phase
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 # Not the member's own name, under which a clone would count towards the synchronous quorum.
 _COPY_NAME = "pgpod copy"
 _PROGRESS = re.compile(r"\s*\d+/\d+ kB \((\d+)%\)")
@@ -47,14 +52,23 @@ Join = Callable[[Source], Awaitable[Report]]
 """Has the primary prepare for a clone or a rewind."""
 
 
-async def _join(member: Member, join: Join) -> tuple[Source, Report]:
+async def _join(member: Member, join: Join) -> tuple[Source, JoinReply]:
     source = member.guidance.primary
     assert source
     report = await join(source)
     if not report.is_primary or member.intent.system_id not in (None, report.system_id):
         raise Trouble(f"{source.address} is no longer this cluster's primary")
     member.config.write_credentials(member.secrets.read("replication_password"), member.certificates.pems)
-    return source, report
+    return source, JoinReply.model_validate(dict(report))
+
+
+def _open_primary(member: Member, source: Source, reply: JoinReply) -> AbstractAsyncContextManager[PrimaryConnection]:
+    return open_primary(member.config.conninfo(source.endpoints, _COPY_NAME), reply.database)
+
+
+async def _record(member: Member, **changes: object) -> None:
+    member.intend(member.intent.but(**changes))
+    await member.record_intent()
 
 
 def _show_progress(member: Member, line: str) -> None:
@@ -68,11 +82,13 @@ async def clone(member: Member, join: Join) -> None:
     layout = member.layout
     assert member.guidance.primary
     member.announce(Phase.CLONING, f"copying {member.guidance.primary.address} with pg_basebackup", 0)
-    await finish_in_thread(lambda: data_directory.clear_staging(layout))
-    source, report = await _join(member, join)
+    await finish_in_thread(lambda: data_directory.clear_staging(layout, makes_own_tablespaces=True))
+    source, reply = await _join(member, join)
     argv: list[str | Path] = [member.programs / "pg_basebackup", "--pgdata", layout.staging, "--no-password"]
     argv += ["--dbname", member.config.conninfo(source.endpoints, _COPY_NAME), "--checkpoint=fast", "--progress"]
     argv += ["--wal-method=stream", "--slot", slot_name(member.settings.name), "--no-manifest"]
+    tablespaces = await _ask_primary(member, source, reply, _tablespace_locations) or []
+    argv += await finish_in_thread(lambda: _stage_locations(member, reply, tablespaces))
     finished = await member.children.run(
         argv,
         timeout=None,
@@ -82,48 +98,101 @@ async def clone(member: Member, join: Join) -> None:
         on_line=lambda line: _show_progress(member, line),
     )
     finished.check()
-    control = read_control_file(layout.staging)
-    if not control or control.system_id != report.system_id:
+    control = await finish_in_thread(lambda: read_control_file(layout.staging))
+    if not control or control.system_id != reply.system_id:
         raise Trouble(f"{source.endpoints[0]} is not the PostgreSQL of {source.address}; check its PGPOD_PG_ADDRESS")
-    data_directory.mark_as_standby(layout, layout.staging)
-    member.intend(member.intent.but(system_id=report.system_id, lineage=report.lineage, led_timeline=0))
-    member.has_caught_up = False
+    if reply.links != {}:
+        mirror = partial(linked_files.mirror_links, layout=layout, clone=layout.staging, links=reply.links)
+        await _ask_primary(member, source, reply, mirror)
+    await finish_in_thread(lambda: _finish_copy(member, layout.staging, reply))
+    await _record(member, system_id=reply.system_id, lineage=reply.lineage, led_timeline=0)
+    member.has_caught_up, member.beyond_repair = False, None
     await finish_in_thread(lambda: data_directory.move_in(layout))
+
+
+async def _ask_primary(
+    member: Member, source: Source, reply: JoinReply, work: Callable[[PrimaryConnection], T]
+) -> T | None:
+    """A primary of the first release may not admit the replication role to SQL, and can be cloned all the same."""
+    try:
+        async with _open_primary(member, source, reply) as primary:
+            return await primary.run(work)
+    except SqlError as error:
+        if reply.links is not None:
+            raise
+        log.warning("cloning without a look at the primary's tablespaces and linked files: %s", error)
+        return None
+
+
+def _tablespace_locations(primary: PrimaryConnection) -> list[Path]:
+    rows = primary.rows(b"select pg_tablespace_location(oid) from pg_tablespace")
+    return [Path(os.fsdecode(location)) for (location,) in rows if location and location.startswith(b"/")]
+
+
+def _stage_locations(member: Member, reply: JoinReply, tablespaces: list[Path]) -> list[str]:
+    """pg_basebackup's options that keep the clone's WAL and tablespaces apart until it is whole."""
+    options = []
+    if wal := locations.stage_wal(member.layout, reply.system_id):
+        options.append(f"--waldir={wal}")
+    for location in tablespaces:
+        staged = locations.stage_tablespace(member.layout, location, member.programs.major)
+        old, new = (str(path).replace("=", r"\=") for path in (location, staged))
+        options.append(f"--tablespace-mapping={old}={new}")
+    return options
+
+
+def _finish_copy(member: Member, data: Path, reply: JoinReply) -> None:
+    data_directory.mark_as_standby(member.layout, data)
 
 
 async def rewind(member: Member, join: Join) -> None:
     member.announce(Phase.REWINDING, "saving the WAL that the primary does not have")
-    source, report = await _join(member, join)
+    source, reply = await _join(member, join)
     place = member.sight.place
-    if not place or (fork := fork_passed(place.history, place.replayed, report)) is None:
+    if not place or (fork := fork_passed(place.history, place.replayed, reply)) is None:
         return
     await member.archive.secure_backlog(copy=True)
     saved = await finish_in_thread(partial(_save_diverged_wal, member, place.history, fork))
     log.warning("rewinding to %s; the WAL past that point is saved in %s", format_lsn(fork), saved)
     member.announce(Phase.REWINDING, f"running pg_rewind against {source.address}; discarded WAL is in {saved}", 0)
     member.has_caught_up = False
-    await _run_pg_rewind(member, source)
+    await _run_pg_rewind(member, source, reply)
     if member.beyond_repair:
         return
-    data_directory.mark_as_standby(member.layout, member.layout.pgdata)
-    member.intend(member.intent.but(is_rewinding=False, lineage=report.lineage, led_timeline=0))
+    await finish_in_thread(lambda: _finish_copy(member, member.layout.pgdata, reply))
+    await _record(member, is_rewinding=False, lineage=reply.lineage, led_timeline=0)
     member.sight.forget_data()
     place = member.sight.place
-    if not place or fork_passed(place.history, place.replayed, report):
+    if not place or fork_passed(place.history, place.replayed, reply):
         member.beyond_repair = "pg_rewind left it past the fork"
 
 
-async def _run_pg_rewind(member: Member, source: Source) -> None:
-    pgdata = member.layout.pgdata
-    pgdata.chmod(0o700)
-    argv: list[str | Path] = [member.programs / "pg_rewind", "--target-pgdata", pgdata, "--progress"]
-    # Its own crash recovery could recycle WAL that it then needs, or that is not archived yet.
-    argv += ["--no-ensure-shutdown"]
-    if command := member.archive.parameters().get("restore_command"):
+def _clear_way_for_rewind(layout: Layout) -> dict[str, str]:
+    """Returns the links in PGDATA."""
+    layout.pgdata.chmod(0o700)
+    locations.shelter_from_rewind(layout)
+    locations.remove_closed_lost_and_found(layout)
+    foreign_files.make_way_for_rewind(layout)
+    return foreign_files.links(layout.pgdata)
+
+
+def _configure_for_rewind(layout: Layout, links: dict[str, str], restore_command: str | None) -> None:
+    linked_files.replace_links_by_files(layout, links)
+    if restore_command:
         # It looks for the command in the data directory's files, and then replaces those with the primary's.
-        with (pgdata / "postgresql.auto.conf").open("a") as auto_conf:
-            auto_conf.write(assignments({"restore_command": command}))
-        argv.append("--restore-target-wal")
+        conf, auto_conf = layout.pgdata / "postgresql.conf", layout.pgdata / "postgresql.auto.conf"
+        if not conf.exists():
+            write_atomically(conf, b"", layout.account)
+        with auto_conf.open("a") as file:
+            file.write(assignments({"restore_command": restore_command}))
+        layout.account.own(auto_conf)
+
+
+async def _run_pg_rewind(member: Member, source: Source, reply: JoinReply) -> None:
+    layout, restore_command = member.layout, member.archive.parameters().get("restore_command")
+    # Its own crash recovery could recycle WAL that it then needs, or that is not archived yet.
+    argv: list[str | Path] = [member.programs / "pg_rewind", "--no-ensure-shutdown", "--progress"]
+    argv += ["--target-pgdata", layout.pgdata, *(["--restore-target-wal"] if restore_command else [])]
     has_written = False
 
     def on_line(line: str) -> None:
@@ -131,17 +200,23 @@ async def _run_pg_rewind(member: Member, source: Source) -> None:
         has_written |= _REWIND_BEGINS_TO_WRITE in line
         _show_progress(member, line)
 
-    async with (
-        open_primary(member.config.conninfo(source.endpoints, _COPY_NAME), [USUAL_DATABASE]) as primary,
-        RewindRelay(primary, member.layout) as relay,
-    ):
+    async with _open_primary(member, source, reply) as primary, RewindRelay(primary, layout) as relay:
+        links = await finish_in_thread(lambda: _clear_way_for_rewind(layout))
         argv += ["--source-server", relay.conninfo]
-        member.intend(member.intent.but(is_rewinding=True))
-        finished = await member.children.run(
-            argv, timeout=None, silence=_SILENCE_SECONDS, env=_PLAIN_MESSAGES, touches_data=True, on_line=on_line
-        )
+        try:
+            await _record(member, is_rewinding=True)
+        except Trouble:
+            member.intend(member.intent.but(is_rewinding=False))
+            raise
+        try:
+            await finish_in_thread(lambda: _configure_for_rewind(layout, links, restore_command))
+            finished = await member.children.run(
+                argv, timeout=None, silence=_SILENCE_SECONDS, env=_PLAIN_MESSAGES, touches_data=True, on_line=on_line
+            )
+        finally:
+            await finish_in_thread(lambda: linked_files.restore_links(layout, links))
     if finished.code == 1 and not has_written:
-        member.intend(member.intent.but(is_rewinding=False))
+        await _record(member, is_rewinding=False)
         if not relay.primary_failure and (cause := lasting_rewind_failure(finished.output)):
             member.beyond_repair = f"it cannot be rewound ({cause})"
             return
@@ -185,24 +260,19 @@ async def set_aside(member: Member) -> None:
     await finish_in_thread(lambda: data_directory.move_out(layout))
     if intent.reinit == "discard":
         await finish_in_thread(lambda: data_directory.discard_set_aside(layout))
-    elif copies := data_directory.set_aside_copies(layout):
-        log.warning("the old data is in %s; delete it when it is no longer needed", copies[-1])
+    elif places := await finish_in_thread(lambda: data_directory.newest_set_aside(layout)):
+        log.warning("the old data is in %s; delete it when it is no longer needed", " and ".join(map(str, places)))
     member.sight.forget_data()
-    system_id = None if intent.reinit else intent.system_id
-    member.intend(member.intent.but(reinit=None, is_rewinding=False, led_timeline=0, lineage={}, system_id=system_id))
     member.beyond_repair = None
+    system_id = None if intent.reinit else intent.system_id
+    await _record(member, reinit=None, is_rewinding=False, led_timeline=0, lineage={}, system_id=system_id)
 
 
 async def _check_room(member: Member, why: str) -> None:
-    layout = member.layout
+    layout, segment_size = member.layout, member.sight.segment_size
     advice = "or run `pgpod reinit --discard` to delete the old data"
     if (copies := data_directory.set_aside_copies(layout)) and not member.intent.reinit:
         raise Trouble(f"the data must be cloned again, since {why}, but {copies[0]} is still there; move it, {advice}")
-    needed = await finish_in_thread(lambda: tree_bytes(layout.pgdata) - tree_bytes(layout.wal))
-    needed = max(needed, member.primary_report.data_bytes if member.primary_report else 0)
-    needed += 4 * member.sight.segment_size
-    if (free := free_bytes(layout.state)) < needed:
-        raise Trouble(
-            f"the data must be cloned again, since {why}, but that needs {format_size(needed)} beside the old "
-            f"and {format_size(free)} are free; grow the volume, {advice}"
-        )
+    primary_bytes = member.primary_report.data_bytes if member.primary_report else 0
+    if shortage := await finish_in_thread(lambda: shortage_for_clone(layout, primary_bytes, segment_size)):
+        raise Trouble(f"the data must be cloned again, since {why}, but {shortage}; grow the volume, {advice}")

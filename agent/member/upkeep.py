@@ -1,15 +1,19 @@
 """The primary's chores on its own server: its roles, and the checkpoint that a promotion leaves owing."""
 
 import asyncio
-from contextlib import suppress
 
 from agent.member.reserve import keep_reserve
 from agent.member.state import Member
+from agent.postgres import foreign_files, locations
 from agent.postgres.passwords import make_verifier, matches
 from agent.postgres.roles import keep_password, keep_roles
+from agent.postgres.session import USUAL_DATABASE
 from agent.system.files import Record
 from agent.system.waiting import Chore
 from agent.wire.base import Model
+from agent.wire.errors import Trouble
+from agent.wire.join import JoinReply
+from agent.wire.peer import Report
 
 _INTERVAL_SECONDS = 300
 _CHECKPOINT_SECONDS = 600
@@ -27,6 +31,7 @@ class Upkeep:
         self._member = member
         self._passwords = Record(member.layout.state / "passwords.json", _Seen(), member.layout.account)
         self._turn = asyncio.Lock()
+        self._granted_in = USUAL_DATABASE
         self.chore = Chore("keeping roles", self._keep, _INTERVAL_SECONDS)
         member.changed.on_difference(self._circumstances, self.chore.wake)
 
@@ -42,18 +47,30 @@ class Upkeep:
             self._passwords.save(_Seen(superuser=make_verifier(password) if password else ""))
         if not member.sight.is_primary:
             return
-        keep_reserve(member)
+        await asyncio.to_thread(keep_reserve, member)
         if self._owes_checkpoint():
             await asyncio.sleep(_BREATH_SECONDS)
         await self.prepare_for_replicas()
         if password and not matches(password, self._passwords.value.superuser):
             await keep_password(member.sql, member.settings.postgres_user, password)
-            with suppress(OSError):
-                self._passwords.save(_Seen(superuser=make_verifier(password)))
+            self._passwords.save(_Seen(superuser=make_verifier(password)))
 
     def _owes_checkpoint(self) -> bool:
         control = self._member.sight.read_control()
         return control is not None and control.checkpoint_timeline < self._member.sight.timeline
+
+    async def reply_to_joiner(self, report: Report) -> JoinReply:
+        """Refuses where the copy would fail, since a rewind that fails half-way ruins the other member's data."""
+        member = self._member
+        layout = member.layout
+        await asyncio.to_thread(locations.remove_closed_lost_and_found, layout)
+        if closed := await asyncio.to_thread(foreign_files.unreadable, layout):
+            raise Trouble(
+                f"PostgreSQL on {member.settings.name} may not read {closed[0]}, so it cannot be copied; "
+                "move that out of PGDATA, or change its owner"
+            )
+        links = await asyncio.to_thread(foreign_files.links, layout.pgdata)
+        return JoinReply(**dict(report), database=self._granted_in, links=links, always_has_closing_rule=False)
 
     async def prepare_for_replicas(self) -> None:
         """pg_rewind learns the timeline from the last checkpoint, and the archive from the first segment."""
@@ -61,6 +78,7 @@ class Upkeep:
         async with self._turn:
             if member.sight.is_primary:
                 await keep_roles(member.sql, member.settings, member.secrets)
+                self._granted_in = member.sql.database
             if member.sight.is_primary and self._owes_checkpoint():
                 session = member.new_session()
                 try:

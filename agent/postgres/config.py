@@ -32,6 +32,8 @@ from agent.wire.address import split_address
 REPLICATION_ROLE = "pgpod_replication"
 MONITOR_ROLE = "pgpod_monitor"
 _MEGABYTE = 1 << 20
+# Some network file systems report exabytes, of which a quarter is more than PostgreSQL accepts.
+_MOST_MEGABYTES = (1 << 31) - 1
 _DEFAULT_LIMITS = dict(zip(SHARED_LIMITS, (100, 8, 10, 0, 64), strict=True))
 _RECOVERY_TARGETS = ("", "_lsn", "_name", "_time", "_xid")
 
@@ -90,8 +92,8 @@ class Configuration:
         return self._settings.postgres_config_file or pgdata / "postgresql.conf"
 
     def _defaults(self) -> dict[str, str]:
-        volume = os.statvfs(self._layout.state)
-        megabytes = volume.f_blocks * volume.f_frsize // _MEGABYTE
+        volume = os.statvfs(self._layout.wal if self._layout.wal.is_dir() else self._layout.state)
+        megabytes = min(volume.f_blocks * volume.f_frsize // _MEGABYTE, _MOST_MEGABYTES)
         defaults = {
             # Huge pages that the node has and the pod may not use end in a bus error.
             "huge_pages": "off",

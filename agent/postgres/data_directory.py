@@ -4,19 +4,22 @@ PGDATA may be a mount point, which cannot be renamed, so its entries are moved o
 state directory marks a move as under way, and the next start finishes it.
 """
 
+import logging
 import os
 import shutil
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
-from agent.postgres.layout import STATE_INSIDE_DATA, Layout
-from agent.system.files import rename_durably, sync_path
+from agent.postgres import locations, wal_move
+from agent.postgres.layout import Layout
+from agent.system.files import rename_durably, sync_path, write_atomically
 from agent.wire.errors import Trouble
 
-_NOT_DATA = ("lost+found", STATE_INSIDE_DATA)
+log = logging.getLogger(__name__)
 _ARRIVING = "arriving"
 _LEAVING = "leaving"
+_LEAVING_AS = "leaving-as"
+_OWN_TABLESPACES = "staging-made-its-tablespaces"
 _DISCARDED = "discarded"
 
 
@@ -28,7 +31,7 @@ def major_version(pgdata: Path) -> int | None:
 
 def entries(pgdata: Path) -> list[str]:
     try:
-        return sorted(name for name in os.listdir(pgdata) if name not in _NOT_DATA)
+        return sorted(name for name in os.listdir(pgdata) if name not in locations.NOT_DATA)
     except FileNotFoundError:
         return []
 
@@ -44,14 +47,26 @@ def mark_as_standby(layout: Layout, pgdata: Path) -> None:
         sync_path(pgdata)
 
 
-def is_moving(layout: Layout) -> bool:
+def is_half_moved(layout: Layout) -> bool:
     return any((layout.state / name).exists() for name in (_ARRIVING, _LEAVING))
 
 
-def clear_staging(layout: Layout) -> None:
+def is_moving(layout: Layout) -> bool:
+    """Whether `finish_moving` has work to do before a server may start."""
+    return is_half_moved(layout) or wal_move.is_due(layout)
+
+
+def clear_staging(layout: Layout, *, makes_own_tablespaces: bool = False) -> None:
+    """`makes_own_tablespaces`: any tablespace of the next data is new, so it can be deleted along with that data."""
+    flag = layout.state / _OWN_TABLESPACES
+    if flag.exists():
+        locations.delete_tablespaces(layout.staging, major_version(layout.staging))
+    locations.clear_staged(layout)
     with suppress(FileNotFoundError):
         shutil.rmtree(layout.staging)
+    flag.touch() if makes_own_tablespaces else flag.unlink(missing_ok=True)
     layout.account.make_directory(layout.staging)
+    sync_path(layout.state)
 
 
 def move_in(layout: Layout) -> None:
@@ -62,6 +77,9 @@ def move_in(layout: Layout) -> None:
 
 def move_out(layout: Layout) -> None:
     if entries(layout.pgdata):
+        for location in locations.in_use(layout).values():
+            locations.check_not_shared(layout, location)
+        write_atomically(layout.state / _LEAVING_AS, locations.new_copy_name().encode(), layout.account)
         layout.account.make_directory(layout.state / _LEAVING)
         sync_path(layout.state)
         finish_moving(layout)
@@ -70,19 +88,46 @@ def move_out(layout: Layout) -> None:
 def finish_moving(layout: Layout) -> None:
     arriving, leaving = layout.state / _ARRIVING, layout.state / _LEAVING
     if leaving.exists():
-        _move_entries(layout.pgdata, leaving, version_first=True)
-        rename_durably(leaving, new_set_aside(layout, "data"))
+        _finish_leaving(layout, leaving)
     if arriving.exists():
         layout.account.make_directory(layout.pgdata)
-        _move_entries(arriving, layout.pgdata, version_first=False)
+        locations.bring_in(layout, arriving)
+        _move_entries(arriving, layout.pgdata, entries(arriving), version_first=False)
         arriving.rmdir()
         sync_path(layout.state)
         sync_path(layout.pgdata.parent)
+    if wal_move.is_due(layout):
+        wal_move.move(layout)
 
 
-def _move_entries(source: Path, target: Path, *, version_first: bool) -> None:
+def _finish_leaving(layout: Layout, leaving: Path) -> None:
+    pgdata, name_file = layout.pgdata, layout.state / _LEAVING_AS
+    if not name_file.exists():
+        write_atomically(name_file, locations.new_copy_name().encode(), layout.account)
+    layout.account.make_directory(pgdata)
+    # Moving a directory rewrites its `..`, which takes the right to write in it. It can still go along with PGDATA.
+    stuck = [name for name in entries(pgdata) if _is_closed_directory(pgdata / name)]
+    _move_entries(pgdata, leaving, [name for name in entries(pgdata) if name not in stuck], version_first=True)
+    if stuck:
+        try:
+            rename_durably(pgdata, leaving / "other-users-files")
+        except OSError as error:
+            raise Trouble(f"{pgdata / stuck[0]} belongs to another user and cannot be moved; move it away") from error
+        layout.account.make_directory(pgdata)
+    name = name_file.read_text()
+    locations.take_out(layout, leaving, name, major_version(leaving))
+    layout.account.make_directory(layout.set_aside)
+    rename_durably(leaving, layout.set_aside / name)
+    name_file.unlink()
+
+
+def _is_closed_directory(path: Path) -> bool:
+    return not path.is_symlink() and path.is_dir() and not os.access(path, os.W_OK)
+
+
+def _move_entries(source: Path, target: Path, names: list[str], *, version_first: bool) -> None:
     """PG_VERSION is there only while everything else is, so that nobody can start half a directory."""
-    for name in sorted(entries(source), key=lambda name: (name == "PG_VERSION") != version_first):
+    for name in sorted(names, key=lambda name: (name == "PG_VERSION") != version_first):
         if os.path.lexists(target / name):
             raise Trouble(f"{target / name} is in the way of {source / name}; move one of them elsewhere")
         if name == "PG_VERSION":
@@ -93,19 +138,22 @@ def _move_entries(source: Path, target: Path, *, version_first: bool) -> None:
     sync_path(source)
 
 
-def new_set_aside(layout: Layout, kind: str) -> Path:
-    layout.account.make_directory(layout.set_aside)
-    return layout.set_aside / f"{kind}-{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}"
-
-
 def set_aside_copies(layout: Layout) -> list[Path]:
     return sorted(layout.set_aside.glob("data-*"))
 
 
+def newest_set_aside(layout: Layout) -> list[Path]:
+    """The newest copy, and its parts on other volumes."""
+    copies = set_aside_copies(layout)[-1:]
+    return copies + [part for copy in copies for part in locations.set_aside_parts(layout) if part.name == copy.name]
+
+
 def discard_set_aside(layout: Layout) -> None:
     """Renamed first, so that a half-deleted copy never passes for a whole one."""
-    doomed = layout.state / _DISCARDED
-    shutil.rmtree(doomed, ignore_errors=True)
     if layout.set_aside.exists():
-        rename_durably(layout.set_aside, doomed)
-        shutil.rmtree(doomed)
+        rename_durably(layout.set_aside, layout.state / f"{_DISCARDED}-{locations.new_copy_name()}")
+    locations.discard_set_aside_parts(layout)
+    for doomed in layout.state.glob(f"{_DISCARDED}*"):
+        shutil.rmtree(doomed, ignore_errors=True)
+        if doomed.exists():
+            log.warning("%s holds files of another user, which cannot be deleted; delete them as that user", doomed)

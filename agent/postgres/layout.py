@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from agent.settings.model import Settings
+from agent.settings.wal_dir import named_wal_dirs
 from agent.system.account import Account
 
 # pg_basebackup, pg_rewind and pgBackRest all pass over names that begin with pgsql_tmp.
@@ -24,6 +25,10 @@ class Layout:
     run: Path
     """Sockets, rendered configuration and passwords; in memory where possible, so a full disk spares it."""
     account: Account
+    wal_dir: Path | None = None
+    """Where `wal` is to link to."""
+    member: str = ""
+    """Whose data this is, as written into the locations outside PGDATA."""
 
     @classmethod
     def of(cls, settings: Settings) -> "Layout":
@@ -32,7 +37,8 @@ class Layout:
         pgdata = Path(os.path.realpath(settings.pgdata))
         account = Account.for_data(pgdata)
         state = settings.state_dir or _default_state(pgdata)
-        return cls(pgdata, state, _run_directory(pgdata, state, account), account)
+        run, wal_dir = _run_directory(pgdata, state, account), next(iter(named_wal_dirs(settings).values()), None)
+        return cls(pgdata, state, run, account, wal_dir, f"{settings.name} of {settings.cluster}")
 
     @cached_property
     def wal(self) -> Path:

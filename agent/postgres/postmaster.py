@@ -55,7 +55,7 @@ class Postmaster:
         self._reader: LineReader | None = None
         self._complaints: list[str] = []
         self._last_message = ""
-        self._was_ready = False
+        self._was_ready = self._is_prepared = False
         self.child: Child | None = None
         """From its start until what it left behind is cleared away."""
         self.started_at = 0.0
@@ -81,14 +81,21 @@ class Postmaster:
     def was_ready(self) -> bool:
         return self._was_ready
 
-    def start(self, config_file: Path, overrides: Mapping[str, int] | None = None) -> None:
+    def prepare_start(self) -> None:
+        """The part of a start that touches the data volume. It blocks, and may be called in a thread beforehand."""
         if others := server_processes(self._pgdata):
             raise Trouble(f"another PostgreSQL (process {min(others)}) works in {self._pgdata}; stop it")
         # The number in a leftover file may by now be any process's, and PostgreSQL would refuse to start.
         (self._pgdata / "postmaster.pid").unlink(missing_ok=True)
+        self._pgdata.chmod(0o700)
+        self._is_prepared = True
+
+    def start(self, config_file: Path, overrides: Mapping[str, int] | None = None) -> None:
+        if not self._is_prepared:
+            self.prepare_start()
+        self._is_prepared = False
         for socket_lock in config_file.parent.glob(".s.PGSQL.*.lock"):
             socket_lock.unlink()
-        self._pgdata.chmod(0o700)
         self._complaints.clear()
         self._was_ready = self.is_stopping = False
         self._reader = self._reader or LineReader(self._on_lines)
@@ -129,9 +136,11 @@ class Postmaster:
             self.child.signal(signal.SIGHUP)
 
     def promote(self) -> None:
-        assert self.child
+        """Blocks on the data volume, and may be called in a thread."""
+        child = self.child
+        assert child
         (self._pgdata / "promote").touch()
-        self.child.signal(signal.SIGUSR1)
+        child.signal(signal.SIGUSR1)
 
     def wake_replay(self) -> None:
         """Told to promote just as its stream ends, replay can first sleep out the interval between its retries."""

@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 
 from agent.postgres.control_file import read_control_file
-from agent.postgres.data_directory import entries, is_moving, major_version
+from agent.postgres.data_directory import entries, is_half_moved, major_version
 from agent.postgres.layout import Layout, mount_point_of
 from agent.settings.model import Settings
+from agent.settings.wal_dir import named_wal_dirs
 from agent.wire.errors import BadSettings
 
 # CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID and SETUID.
@@ -20,6 +21,8 @@ def check_place(settings: Settings, layout: Layout, *, is_being_rewound: bool) -
     _check_powers(layout)
     _check_access(where, pgdata, layout)
     _check_access(f"PGPOD_STATE_DIR is {str(layout.state)!r}", layout.state, layout)
+    for name, wal_dir in named_wal_dirs(settings).items():
+        _check_access(f"{name} is {str(wal_dir)!r}", wal_dir, layout)
     if mount_point_of(layout.state) != mount_point_of(pgdata):
         raise BadSettings(
             f"PGPOD_STATE_DIR is {str(layout.state)!r}, on another volume than PGDATA; keep both on the data volume"
@@ -29,7 +32,7 @@ def check_place(settings: Settings, layout: Layout, *, is_being_rewound: bool) -
             f"{where}, the top of its volume, which leaves a member of a cluster no room for its state; stop "
             f"PostgreSQL, move any files there but lost+found into {pgdata}/pgdata, and set PGDATA to that"
         )
-    if is_moving(layout) or is_being_rewound:
+    if is_half_moved(layout) or is_being_rewound:
         return
     if major_version(pgdata):
         if not read_control_file(pgdata):

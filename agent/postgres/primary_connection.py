@@ -5,7 +5,7 @@ A replication connection to a database counts towards max_wal_senders instead, a
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -62,21 +62,17 @@ class PrimaryConnection:
 
 
 @asynccontextmanager
-async def open_primary(conninfo: str, databases: Sequence[str]) -> AsyncIterator[PrimaryConnection]:
-    """To the first of the databases that admits it. Raises `SqlError`."""
+async def open_primary(conninfo: str, database: str) -> AsyncIterator[PrimaryConnection]:
+    """Raises `SqlError`."""
     opened: list[psycopg.Connection[Any]] = []
+    options = {"replication": "database", "client_encoding": "SQL_ASCII", "options": server_options(_SETTINGS)}
 
     def connect() -> None:
-        refusals = []
-        for database in dict.fromkeys(databases):
-            options = {"replication": "database", "client_encoding": "SQL_ASCII", "options": server_options(_SETTINGS)}
-            try:
-                whole = psycopg.conninfo.make_conninfo(conninfo, dbname=database, **options)
-                opened.append(psycopg.connect(whole, autocommit=True))
-                return
-            except psycopg.Error as error:
-                refusals.append(error_message(error))
-        raise SqlError(f"cannot connect to the primary: {refusals[0]}")
+        try:
+            whole = psycopg.conninfo.make_conninfo(conninfo, dbname=database, **options)
+            opened.append(psycopg.connect(whole, autocommit=True))
+        except psycopg.Error as error:
+            raise SqlError(f"cannot connect to the primary: {error_message(error)}") from error
 
     try:
         await finish_in_thread(connect)

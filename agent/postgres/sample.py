@@ -39,7 +39,11 @@ select json_build_array(
       'restartLsn', coalesce(restart_lsn::text, ''), 'walStatus', coalesce(wal_status, ''),
       'safeWalSize', safe_wal_size, 'active', active))
     from pg_get_replication_slots()),
-  pg_conf_load_time()
+  pg_conf_load_time(),
+  current_setting('synchronous_standby_names'),
+  in_recovery and current_setting('recovery_min_apply_delay') <> '0',
+  case when in_recovery and current_setting('recovery_min_apply_delay') <> '0' then exists (
+    select from pg_stat_get_activity(null) where wait_event = 'RecoveryApplyDelay') else false end
 ) as sample from pg_is_in_recovery() in_recovery
 """
 
@@ -62,12 +66,18 @@ class Sample:
     senders: list[dict[str, Any]]
     slots: list[dict[str, Any]]
     configured_at: str
+    synchronous_standby_names: str = ""
+    has_apply_delay: bool = False
+    """It is a standby with `recovery_min_apply_delay`."""
+    is_delaying: bool = False
+    """Replay has its next record, and waits for that delay."""
     is_out_of_connections: bool = False
     """Clients hold every slot, and the sample came through a WAL sender's."""
 
     @classmethod
     def parse(cls, taken_at: float, values: list[Any], *, is_out_of_connections: bool = False) -> "Sample":
-        in_recovery, position, replayed, wal_file, is_paused, receiver, senders, slots, configured_at = values
+        in_recovery, position, replayed, wal_file, is_paused, receiver, senders, slots, configured_at = values[:9]
+        synchronous_standby_names, has_apply_delay, is_delaying = values[9:]
         timeline, sender_position, silence = receiver or (int(wal_file[:8], 16) if wal_file else 0, None, None)
         replayed = parse_lsn(replayed or "0/0")
         return cls(
@@ -84,6 +94,9 @@ class Sample:
             [sender for sender in senders or () if sender["applicationName"] not in (None, WAL_SENDER_APPLICATION)],
             slots or [],
             configured_at,
+            synchronous_standby_names,
+            has_apply_delay,
+            is_delaying,
             is_out_of_connections,
         )
 

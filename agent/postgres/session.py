@@ -26,8 +26,9 @@ from agent.postgres.connecting import (
     cut,
     error_message,
 )
+from agent.settings.model import Settings
 
-__all__ = ["TOO_MANY_CONNECTIONS", "USUAL_DATABASE", "Session", "SqlError", "SqlTimeout"]
+__all__ = ["TOO_MANY_CONNECTIONS", "USUAL_DATABASE", "Session", "SqlError", "SqlTimeout", "settings_databases"]
 
 USUAL_DATABASE = "postgres"
 # CREATE DATABASE and DROP DATABASE wait five seconds for other sessions to leave.
@@ -41,6 +42,12 @@ select datname from pg_database where datallowconn and datconnlimit <> -2 and ha
 order by datname <> 'postgres', datistemplate, oid limit 8
 """
 _FREE_SENDERS = "select current_setting('max_wal_senders')::int - count(*) as free from pg_stat_get_wal_senders()"
+
+
+def settings_databases(settings: Settings) -> list[str]:
+    """The databases that the settings speak of, for `other_databases`."""
+    named = settings.postgres_db or settings.postgres_user, settings.app_db or settings.app_user
+    return [name for name in named if name]
 
 
 class Session:

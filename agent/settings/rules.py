@@ -6,6 +6,7 @@ from pathlib import Path
 from agent.settings.model import SECRETS, Settings, variable_name
 from agent.settings.parameters import OWNED_WITH_TLS
 from agent.settings.secrets import Secrets
+from agent.settings.wal_dir import named_wal_dirs
 from agent.wire.address import split_address
 from agent.wire.errors import BadSettings
 
@@ -31,6 +32,7 @@ def check_together(settings: Settings) -> None:
     _check_secrets(settings)
     _check_cluster(settings)
     _check_archive(settings, settings.pgdata)
+    _check_wal_dir(settings, settings.pgdata)
     _check_ports(settings)
     if settings.app_user == settings.postgres_user:
         raise BadSettings(f"PGPOD_APP_USER is {settings.app_user!r}, the superuser; choose another name")
@@ -81,6 +83,25 @@ def _check_archive(settings: Settings, pgdata: Path) -> None:
         place = str(getattr(settings, key) or "")
         if place.startswith("/") and Path(os.path.realpath(place)).is_relative_to(os.path.realpath(pgdata)):
             raise BadSettings(f"{variable_name(key)} is {place!r}, inside PGDATA; choose a place outside it")
+
+
+def _check_wal_dir(settings: Settings, pgdata: Path) -> None:
+    if len(set(named_wal_dirs(settings).values())) > 1:
+        raise BadSettings(f"{' and '.join(named_wal_dirs(settings))} name different directories; keep one")
+    archive = settings.archive if settings.archive and settings.archive.startswith("/") else None
+    others = {
+        "PGDATA": pgdata,
+        "the state directory": settings.state_dir or f"{os.path.realpath(pgdata)}.pgpod",
+        "PGPOD_ARCHIVE": archive,
+    }
+    for name, path in named_wal_dirs(settings).items():
+        if not path.is_absolute():
+            raise BadSettings(f"{name} is {str(path)!r}; give an absolute path")
+        wal = Path(os.path.realpath(path))
+        for other, place in others.items():
+            real = Path(os.path.realpath(place)) if place else None
+            if real and (real.is_relative_to(wal) or wal.is_relative_to(real)):
+                raise BadSettings(f"{name} is {str(path)!r}, which overlaps {other}; give the WAL a place of its own")
 
 
 def _check_ports(settings: Settings) -> None:

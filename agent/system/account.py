@@ -63,6 +63,17 @@ class Account:
         path.mkdir(mode=0o700, exist_ok=True)
         self.own(path.resolve())
 
+    def may(self, access: int, path: Path) -> bool:
+        """`os.access` for this account. A borrowed one is judged by the mode alone."""
+        if not self.is_borrowed:
+            return os.access(path, access)
+        try:
+            found = path.stat()
+        except OSError:
+            return False
+        shift = 6 if found.st_uid == self.uid else 3 if found.st_gid in self.groups else 0
+        return found.st_mode >> shift & access == access
+
     def first_closed_directory(self, path: Path) -> Path | None:
         """The directory on the way to `path` that this account may not enter, if any."""
         groups = self.groups
