@@ -1,16 +1,21 @@
 """The few verbs of the Kubernetes API that the agent needs."""
 
 import asyncio
+import errno
 import logging
 import os
 import ssl
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
 import aiohttp
 import orjson
+from aiohttp.http import HttpProcessingError
 
+from agent.control.kubernetes_replies import MalformedReply, read_event, read_list, read_object
+from agent.control.kubernetes_replies import Object as Object
 from agent.settings.model import Settings
 from agent.system.log import keep_out_of_logs
 from agent.system.waiting import Backoff
@@ -18,19 +23,27 @@ from agent.wire.address import join_address
 from agent.wire.errors import BadSettings, Trouble
 
 log = logging.getLogger(__name__)
-Object = dict[str, Any]
 # A watch that a network has silently lost is noticed only when it should have ended.
 _WATCH_SECONDS = 60
 _LIST_SECONDS = 5
+_STEADY_WATCH_SECONDS = 1
+LARGEST_REPLY = 8 << 20
+_TOO_MANY_REQUESTS = 429
+# A longer pause would keep a member from seeing a failover, or from labelling the new primary.
+_LONGEST_RETRY_AFTER = 10
+# The share of a call's time limit that is kept for its last attempt.
+_LAST_ATTEMPT_SHARE = 0.25
 _LOST = "the connection was lost"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 
 
 class ApiError(Trouble):
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status = status
-        """None where no answer came, and the call may or may not have taken effect."""
+        """None where no usable answer came, and the call may or may not have taken effect."""
+        self.retry_after = retry_after
+        """The seconds for which the server asks to be left alone."""
 
 
 class KubernetesApi:
@@ -58,8 +71,10 @@ class KubernetesApi:
 
     def _token(self) -> str:
         """Read at each call, since the kubelet replaces it every hour."""
-        token = (self._account / "token").read_text().strip()
-        keep_out_of_logs(token)
+        token = (self._account / "token").read_text(errors="replace").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise OSError(errno.EINVAL, "the service account's token is not one line of ASCII")
+        keep_out_of_logs(token, f"token in {self._account}")
         return token
 
     @asynccontextmanager
@@ -67,39 +82,60 @@ class KubernetesApi:
         self, method: str, path: str, timeout: float, headers: Mapping[str, str], **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=self._tls, use_dns_cache=False), timeout=aiohttp.ClientTimeout()
+            connector=aiohttp.TCPConnector(ssl=self._tls, use_dns_cache=False),
+            timeout=aiohttp.ClientTimeout(),
+            skip_auto_headers=("Accept-Encoding",),
+            auto_decompress=False,
         )
         url = f"https://{self._server}{path}"
         try:
             headers = {"Authorization": f"Bearer {self._token()}", **headers}
             async with (
                 asyncio.timeout(timeout),
-                self._session.request(method, url, headers=headers, **options) as reply,
+                self._session.request(method, url, headers=headers, allow_redirects=False, **options) as reply,
             ):
                 if reply.status >= 300:
-                    raise ApiError(self._word_refusal(reply.status, await reply.read()), reply.status)
+                    words = self._word_refusal(reply.status, await _read_whole(reply))
+                    raise ApiError(words, reply.status, _retry_after(reply.status, reply.headers.get("Retry-After")))
                 yield reply
         except TimeoutError:
-            raise ApiError(f"the API server at {self._server} did not answer within {timeout:g}s") from None
-        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+            raise ApiError(f"the API server at {self._server} did not answer within {timeout:.3g}s") from None
+        except MalformedReply as error:
+            raise ApiError(
+                f"the API server at {self._server} sent a reply that cannot be used ({error}); "
+                "check what stands between this pod and it"
+            ) from None
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
             is_unmade = isinstance(error, aiohttp.ClientConnectorError)
             cause = (str(getattr(error, "os_error", "")) if is_unmade else getattr(error, "strerror", None)) or _LOST
             raise ApiError(f"the API server at {self._server} cannot be reached: {cause}") from error
 
     def _word_refusal(self, status: int, content: bytes) -> str:
         try:
-            said = orjson.loads(content)["message"]
-        except (orjson.JSONDecodeError, KeyError, TypeError):
+            said = str(orjson.loads(content)["message"])[:1000]
+        except (orjson.JSONDecodeError, KeyError, TypeError, RecursionError):
             said = content[:200].decode(errors="replace")
         advice = "; apply the Role and RoleBinding that come with pgpod" if status == 403 else ""
         return f"the API server at {self._server} answers {status}: {said}{advice}"
 
     async def call(self, method: str, path: str, body: Object | None = None, *, timeout: float) -> Object:
-        """A PATCH is a merge patch, which fails where the object is missing or its resourceVersion has changed."""
+        """A PATCH is a merge patch, which fails where the object is missing or its resourceVersion has changed.
+
+        A call that is answered with 429 had no effect. It is sent again after the pause that the server asks for, but
+        only within `timeout`: a renewal of the Lease that cannot wait so long fails at once, and its caller decides.
+        """
         headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
-        async with self._request(method, path, timeout, headers, data=body and orjson.dumps(body)) as reply:
-            answer: Object = orjson.loads(await reply.read())
-            return answer
+        deadline, left = time.monotonic() + timeout, timeout
+        while True:
+            try:
+                async with self._request(method, path, left, headers, data=body and orjson.dumps(body)) as reply:
+                    return read_object(await _read_whole(reply))
+            except ApiError as error:
+                left = deadline - time.monotonic() - error.retry_after
+                if error.status != _TOO_MANY_REQUESTS or left < timeout * _LAST_ATTEMPT_SHARE:
+                    raise
+                await asyncio.sleep(error.retry_after)
+                left = deadline - time.monotonic()
 
     async def follow(
         self,
@@ -114,31 +150,66 @@ class KubernetesApi:
         """Lists, then watches, and begins again whenever the watch ends."""
         backoff = Backoff(0.1, 2)
         while True:
+            pause, watching_since = 0.0, None
             try:
                 accept = {"Accept": _METADATA_ONLY.format("List")} if metadata_only else {}
                 async with self._request("GET", path, _LIST_SECONDS, accept, params=selector) as reply:
-                    listing = orjson.loads(await reply.read())
-                version = listing["metadata"]["resourceVersion"]
-                on_list(listing["items"] or [], version)
+                    items, version = read_list(await _read_whole(reply))
+                on_list(items, version)
                 accept = {"Accept": _METADATA_ONLY.format("")} if metadata_only else {}
                 watch = {**selector, "watch": "1", "resourceVersion": version, "timeoutSeconds": str(_WATCH_SECONDS)}
                 async with self._request("GET", path, _WATCH_SECONDS + 5, accept, params=watch) as reply:
-                    backoff.reset()
-                    await _read_events(reply, on_event)
+                    watching_since = time.monotonic()
+                    pause = await _read_events(reply, on_event)
             except ApiError as error:
+                pause = error.retry_after
                 on_error(error)
-            await asyncio.sleep(backoff.next_delay())
+            # A server that ends every watch at once must not be asked ten times a second.
+            if watching_since and time.monotonic() - watching_since > _STEADY_WATCH_SECONDS:
+                backoff.reset()
+            await asyncio.sleep(max(pause, backoff.next_delay()))
 
     async def close(self) -> None:
         if self._session:
             await self._session.close()
 
 
-async def _read_events(reply: aiohttp.ClientResponse, on_event: Callable[[str, Object], None]) -> None:
-    rest = b""
+def _retry_after(status: object, given: object) -> float:
+    """Kubernetes gives whole seconds, never a date."""
+    text = str(given).strip()
+    if text.isascii() and text.isdigit() and (seconds := float(text)):
+        return min(seconds, _LONGEST_RETRY_AFTER)
+    return 1 if status == _TOO_MANY_REQUESTS else 0
+
+
+def _check_size(content: bytearray) -> None:
+    if len(content) > LARGEST_REPLY:
+        raise MalformedReply(f"it is over {LARGEST_REPLY >> 20} MiB")
+
+
+async def _read_whole(reply: aiohttp.ClientResponse) -> bytes:
+    content = bytearray()
     async for chunk in reply.content.iter_any():
-        *lines, rest = (rest + chunk).split(b"\n")
-        for event in map(orjson.loads, filter(None, lines)):
-            if event["type"] == "ERROR":
-                return
-            on_event(event["type"], event["object"])
+        content += chunk
+        _check_size(content)
+    return bytes(content)
+
+
+async def _read_events(reply: aiohttp.ClientResponse, on_event: Callable[[str, Object], None]) -> float:
+    """Returns the seconds that the server asks to wait before the next watch."""
+    unfinished = bytearray()
+    async for chunk in reply.content.iter_any():
+        first, *others = chunk.split(b"\n")
+        unfinished += first
+        _check_size(unfinished)
+        if not others:
+            continue
+        lines, unfinished = [bytes(unfinished), *others[:-1]], bytearray(others[-1])
+        for kind, item in map(read_event, filter(bytes.strip, lines)):
+            if kind == "ERROR":
+                details = item.get("details")
+                return _retry_after(item.get("code"), isinstance(details, dict) and details.get("retryAfterSeconds"))
+            on_event(kind, item)
+            # Events that arrive together must not hold the event loop until the last is handled.
+            await asyncio.sleep(0)
+    return 0

@@ -1,5 +1,7 @@
 """The cluster's Pods: who the members are, and the labels that Services select."""
 
+import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
@@ -30,6 +32,7 @@ class Pods:
         self.by_name: dict[str, Pod] | None = None
         """None until they were first listed."""
         self.error: str | None = None
+        self._throttled_until = 0.0
 
     async def follow(self) -> NoReturn:
         selector = {"labelSelector": f"{CLUSTER_LABEL}={self._cluster}"}
@@ -56,7 +59,15 @@ class Pods:
         metadata = {"labels": {_ROLE_LABEL: role}} | (
             {"annotations": {_ADDRESS_ANNOTATION: address}} if address else {}
         )
-        await self._api.call("PATCH", f"{self._path}/{name}", {"metadata": metadata}, timeout=_CALL_SECONDS)
+        if (pause := self._throttled_until - time.monotonic()) > 0:
+            # After the pause the role may be another, so the caller must decide again.
+            await asyncio.sleep(pause)
+            raise ApiError("the API server asked for a pause, which is now over", 429)
+        try:
+            await self._api.call("PATCH", f"{self._path}/{name}", {"metadata": metadata}, timeout=_CALL_SECONDS)
+        except ApiError as error:
+            self._throttled_until = time.monotonic() + error.retry_after
+            raise
 
 
 def _read(item: Object) -> Pod:

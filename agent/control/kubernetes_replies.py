@@ -1,0 +1,88 @@
+"""Checks the shape of what the API server sends, so that no reader of it needs to."""
+
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import ConfigDict, Field, ValidationError
+
+from agent.wire.base import Model
+
+Object = dict[str, Any]
+
+
+class MalformedReply(Exception):
+    """Says which part is wrong, and repeats none of the reply."""
+
+
+class _Shape(Model):
+    """Kubernetes leaves out a field that is empty, so a default here does not admit null."""
+
+    model_config = ConfigDict(strict=True, validate_by_name=False)
+
+
+class _ListMetadata(_Shape):
+    resource_version: str = Field(pattern=r"^[!-~]{1,200}$")
+
+
+class _Metadata(_ListMetadata):
+    name: str
+    annotations: dict[str, str] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
+    deletion_timestamp: str = ""
+
+
+class _Spec(_Shape):
+    holder_identity: str = ""
+    lease_duration_seconds: int = Field(0, ge=0, lt=1 << 31)
+
+
+class _Object(_Shape):
+    metadata: _Metadata
+    spec: _Spec = Field(default_factory=_Spec)
+
+
+class _List(_Shape):
+    metadata: _ListMetadata
+    items: Annotated[list[_Object], Field(fail_fast=True)] | None
+    """An empty list of metadata does come as null."""
+
+
+class _Event(_Shape):
+    type: Literal["ADDED", "MODIFIED", "DELETED"]
+    object: _Object
+
+
+def read_object(content: bytes) -> Object:
+    return _checked(_Object, _json(content))
+
+
+def read_list(content: bytes) -> tuple[list[Object], str]:
+    """The items, and the version to watch from."""
+    listing = _checked(_List, _json(content))
+    return listing["items"] or [], listing["metadata"]["resourceVersion"]
+
+
+def read_event(content: bytes) -> tuple[str, Object]:
+    """The type and the object, which for the type `ERROR` is a Status of any shape."""
+    match event := _json(content):
+        case {"type": "ERROR", "object": dict(status)}:
+            return "ERROR", status
+    return _checked(_Event, event)["type"], event["object"]
+
+
+def _json(content: bytes) -> Any:
+    try:
+        return orjson.loads(content)
+    except orjson.JSONDecodeError:
+        raise MalformedReply("it is not JSON") from None
+
+
+def _checked(shape: type[_Shape], value: Any) -> Object:
+    try:
+        shape.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))[:200] or "its content"
+        raise MalformedReply(f"{place} is {'missing' if first['type'] == 'missing' else 'not valid'}") from None
+    checked: Object = value
+    return checked
