@@ -15,10 +15,10 @@ from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
 from agent.postgres.server_log import parse_lines
 from agent.settings.model import Settings
-from agent.system.children import Children
+from agent.system.children import Children, describe_exit
 from agent.system.files import Record
 from agent.wire.base import Model
-from agent.wire.errors import BadSettings
+from agent.wire.errors import BadSettings, Trouble
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def _saved(config: UserConfig) -> _Saved:
 async def check_parameters(
     parameters: Mapping[str, str], layout: Layout, programs: Programs, children: Children
 ) -> None:
-    """Has PostgreSQL itself judge them. Raises `BadSettings`."""
+    """Has PostgreSQL itself judge them. Raises `BadSettings`, or `Trouble` where it gave no verdict."""
     if not parameters:
         return
     with tempfile.TemporaryDirectory(prefix="pgpod-", dir=layout.run.parent) as name:
@@ -54,6 +54,8 @@ async def check_parameters(
         file.write_text(assignments(parameters), errors="surrogateescape")
         layout.account.own_tree(Path(name))
         finished = await children.run([programs / "postgres", "-C", "port", "-D", name], timeout=30)
+    if finished.code < 0:
+        raise Trouble(f"postgres {describe_exit(finished.code)} while it checked the parameters")
     if finished.code:
         records = parse_lines(finished.output.split("\n"))
         said = " ".join(record.message for record in records if "contains errors" not in record.message)
@@ -67,6 +69,7 @@ class LiveSettings:
         self.config = user_config(settings)
         self.error: str | None = None
         self.reloads = 0
+        self._launched: UserConfig | None = None
 
     @property
     def has_fallback(self) -> bool:
@@ -82,11 +85,23 @@ class LiveSettings:
             log.error("the last good settings stay in force: %s", reason)
         self.error = reason
 
-    def note_start(self, config: UserConfig) -> None:
-        self._remember(started=_saved(config), accepted=_saved(config))
+    def note_launch(self) -> None:
+        """A server is being started with the present settings. An edit may replace them before it is ready."""
+        self._launched = self.config
+
+    def note_start(self, config: UserConfig | None = None) -> None:
+        """The server that was launched last is ready."""
+        started = _saved(self._launched or self.config)
+        is_current = started == _saved(self.config)
+        self._launched = None
+        self._remember(started=started, **({"accepted": started} if is_current else {}))
 
     def fall_back(self, reason: str, *, to_last_start: bool) -> bool:
-        """Whether there was anything else to fall back to."""
+        """Whether there is anything else to try."""
+        failed, self._launched = self._launched, None
+        if failed and _saved(failed) != _saved(self.config):
+            # The edit came after that server was launched, so it is not the cause, and may be the cure.
+            return True
         good = self._good.value.started if to_last_start else self._good.value.accepted
         if not good or good == _saved(self.config):
             return False

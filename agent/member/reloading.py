@@ -2,24 +2,34 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from agent.member.live_settings import check_parameters, user_config
 from agent.member.state import Member
 from agent.member.watch import Watch
 from agent.postgres.config import UserConfig
-from agent.postgres.session import SqlError
-from agent.settings.load import Source, hide_credentials
+from agent.settings.credentials import hide_credentials
+from agent.settings.load import Source
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
+from agent.settings.yaml_file import read_limited
 from agent.system.waiting import Chore, poll
-from agent.wire.errors import BadSettings, Code, Refusal
+from agent.wire.errors import BadSettings, Code, Refusal, Trouble
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 2
 _LIVE = {*FILE_ONLY, "backup_interval", "backup_retention", *SECRETS, *(f"{key}_file" for key in SECRETS)}
 _HBA_ERRORS = "select line_number, error from pg_hba_file_rules where error is not null"
+
+
+@dataclass(frozen=True)
+class _UncheckedEdit:
+    """One whose pg_hba was taken while no server was ready to check it."""
+
+    pg_hba: Sequence[str]
+    before: UserConfig
 
 
 class Reloader:
@@ -32,25 +42,33 @@ class Reloader:
         self._turn = asyncio.Lock()
         self._contents = self._read_files()
         self._unreported: set[str] = set()
+        self._unchecked: _UncheckedEdit | None = None
         self.chore = Chore("reloading", self._reload_if_edited, _LOOK_SECONDS if self._contents else 3600)
 
-    def _read_files(self) -> dict[Path, bytes | None] | None:
-        """Contents, not times: a ConfigMap or a Secret changes by swapping a link."""
+    def _read_files(self) -> dict[Path, bytes | str] | None:
+        """Contents, not times: a ConfigMap or a Secret changes by swapping a link. Else why a file cannot be read."""
         settings = self._settings
         paths = [self._source.file, settings.tls_cert, settings.tls_key, settings.tls_ca]
-        contents: dict[Path, bytes | None] = {}
+        contents: dict[Path, bytes | str] = {}
         for path in filter(None, paths + [getattr(settings, f"{key}_file") for key in SECRETS]):
-            contents[path] = None
-            with suppress(OSError):
-                contents[path] = path.read_bytes()
+            try:
+                contents[path] = read_limited(path)
+            except BadSettings as error:
+                contents[path] = str(error)
         return contents
 
     def ask_for_reload(self) -> None:
         self._contents = None
         self.chore.wake()
 
+    def _unchecked_in_force(self) -> _UncheckedEdit | None:
+        """A start that failed may have withdrawn it."""
+        edit = self._unchecked
+        return edit if edit and edit.pg_hba == self._member.live.config.pg_hba else None
+
     async def _reload_if_edited(self) -> None:
-        if self._read_files() != self._contents:
+        owes_check = self._unchecked_in_force() and self._member.postmaster.is_ready
+        if owes_check or await asyncio.to_thread(self._read_files) != self._contents:
             with suppress(Refusal):
                 await self._reload()
 
@@ -69,17 +87,16 @@ class Reloader:
     async def _reload(self) -> None:
         member = self._member
         async with self._turn:
-            self._contents = self._read_files()
+            self._contents = await asyncio.to_thread(self._read_files)
             before = member.live.config
             try:
-                await self._adopt()
-            except BadSettings as error:
-                member.live.refuse(str(error))
-                raise Refusal(Code.INVALID_SETTINGS, f"{error} (the last good settings stay in force)") from None
-            finally:
-                # A secret that was rotated counts even beside a bad edit.
-                await self._signal_server()
-                self._on_reloaded()
+                await self._adopt_and_apply()
+            except Refusal:
+                raise
+            except BaseException:
+                # The edit was neither applied nor refused, so it must count as unseen.
+                self._contents = None
+                raise
             member.live.reloads += 1
             changed = _differences(before, member.live.config)
             self._unreported |= changed
@@ -87,19 +104,51 @@ class Reloader:
             if not_live := self._not_live():
                 log.warning("a restart of the pod is needed for %s", ", ".join(not_live))
 
+    async def _adopt_and_apply(self) -> None:
+        live = self._member.live
+        try:
+            await self._adopt()
+        except BadSettings as error:
+            live.refuse(str(error))
+            raise Refusal(Code.INVALID_SETTINGS, f"{error} (the last good settings stay in force)") from None
+        except (Trouble, OSError) as error:
+            live.refuse(words := f"the settings could not be checked, and will be tried again: {error}")
+            raise Trouble(words) from error
+        finally:
+            # A secret that was rotated counts even beside a bad edit.
+            await self._signal_server()
+            self._on_reloaded()
+
     async def _adopt(self) -> None:
         member = self._member
+        await self._check_what_was_taken_unchecked()
         member.certificates.refresh()
-        settings = self._source.load()
+        settings = await asyncio.to_thread(self._source.load)
         member.secrets.adopt(settings)
         member.archive.adopt(settings)
         self._settings = settings
         config = user_config(settings)
         if config.parameters != member.live.config.parameters:
             await check_parameters(config.parameters, member.layout, member.programs, member.children)
-        if config.pg_hba != member.live.config.pg_hba and member.postmaster.is_ready:
-            await self._check_hba(config)
+        if config.pg_hba != member.live.config.pg_hba:
+            if member.postmaster.is_ready:
+                await self._check_hba(config)
+                self._unchecked = None
+            else:
+                # It cannot wait for a server, since it may be what lets one start.
+                earlier = self._unchecked_in_force()
+                self._unchecked = _UncheckedEdit(config.pg_hba, earlier.before if earlier else member.live.config)
         member.live.accept(config)
+
+    async def _check_what_was_taken_unchecked(self) -> None:
+        """A bad pg_hba is withdrawn here, and then refused like any other edit."""
+        live = self._member.live
+        if (edit := self._unchecked_in_force()) and self._member.postmaster.is_ready:
+            try:
+                await self._check_hba(live.config)
+            except BadSettings:
+                live.accept(edit.before)
+            self._unchecked = None
 
     async def _check_hba(self, config: UserConfig) -> None:
         """PostgreSQL judges only the file in its place. It does not use that file until it is told to reload."""
@@ -109,13 +158,10 @@ class Reloader:
             member.render()
             lines = (member.layout.run / "pg_hba.conf").read_text(errors="replace").split("\n")
             errors = await member.sight.query(_HBA_ERRORS)
-        except SqlError as error:
-            self._contents = None
-            raise BadSettings(f"pg_hba could not be checked, and will be tried again: {error}") from error
         finally:
             member.live.config = good
         for row in errors:
-            line = hide_credentials(lines[row["line_number"] - 1])
+            line = hide_credentials(lines[row["line_number"] - 1])[:1000]
             raise BadSettings(f"pg_hba has the line {line!r}: {row['error']}; correct or remove it")
 
     async def _signal_server(self) -> None:

@@ -1,11 +1,14 @@
 """`parameters` and `pg_hba` change under a running member, and a bad edit harms nothing."""
 
 import json
+import os
 import signal
+from contextlib import contextmanager
 
 import pytest
 
 from tests.harness.outside import Scrape, Volume, can_log_in, pgpod
+from tests.harness.tools import postgres_bindir
 from tests.harness.waiting import until
 
 
@@ -89,6 +92,54 @@ def test_a_bad_edit_leaves_the_last_good_settings_running(cluster):
     volume.update(file=parameters(work_mem="6MB"))
     until(lambda: show(member, "work_mem") == "6MB" and not member.status()["settingsError"], "the mended file counts")
     assert Scrape(member)("settings_valid") == 1
+
+
+@contextmanager
+def starting(member):
+    """Holds PostgreSQL in its start: it blocks on a pipe that stands in for a file that recovery reads."""
+    member.post("/pg/fence").ok()
+    file = member.pgdata / "pg_logical" / "replorigin_checkpoint"
+    content = file.read_bytes()
+    file.unlink()
+    os.mkfifo(file)
+    file.chmod(0o644)
+    member.post("/pg/unfence?wait=0")
+    with file.open("wb") as pipe:
+        yield
+        pipe.write(content)
+    member.wait_ready()
+    until(lambda: all(found["state"] != "running" for found in member.get("/operations").body), "it is unfenced")
+
+
+def test_an_edit_is_judged_in_the_end_though_its_check_fails_or_the_server_is_starting(cluster):
+    bindir, killed = cluster.root / "bin", cluster.root / "checks-are-killed"
+    bindir.mkdir()
+    for real in postgres_bindir().iterdir():
+        if real.name != "postgres":
+            (bindir / real.name).symlink_to(real)
+    script = f'[ "$1" = -C ] && [ -e {killed} ] && kill -KILL $$\nexec {postgres_bindir()}/postgres "$@"'
+    (bindir / "postgres").write_text(f"#!/bin/sh\n{script}\n")
+    (bindir / "postgres").chmod(0o755)
+    volume = Volume(cluster.root / "settings", file=parameters(work_mem="5MB"))
+    member = cluster.lone(PGPOD_CONFIG=volume["file"], PGPOD_BINDIR=bindir)
+
+    def edit(text):
+        reloads = member.logs().count("reloaded the settings")
+        volume.update(file=text)
+        member.send_signal(signal.SIGHUP)
+        until(lambda: member.logs().count("reloaded the settings") > reloads, "the edit is taken")
+
+    killed.touch()
+    volume.update(file=parameters(work_mem="6MB"))
+    assert "will be tried again" in member.post("/pg/reload").message
+    assert "will be tried again" in member.status()["settingsError"]
+    killed.unlink()
+    until(lambda: show(member, "work_mem") == "6MB" and not member.status()["settingsError"], "it is tried again")
+
+    with starting(member):
+        edit("pg_hba: [host all all all thrust]")
+    member.wait_for(settingsError=lambda error: "thrust" in (error or ""))
+    until(lambda: show(member, "work_mem") == "6MB", "the edit is withdrawn whole")
 
 
 @pytest.mark.parametrize("first", ["primary", "replica"])
