@@ -123,6 +123,7 @@ class _Line:
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept-Encoding",),
+            auto_decompress=False,
             trace_configs=[tracer],
         )
 

@@ -11,7 +11,8 @@ from pydantic import SecretStr
 
 from agent import preparation
 from agent.app import run_agent
-from agent.settings.load import Source, hide_credentials
+from agent.settings.credentials import hide_credentials
+from agent.settings.load import Source
 from agent.system.log import start_logging
 from agent.wire.errors import BadSettings, Trouble
 

@@ -5,15 +5,19 @@ import re
 from datetime import UTC, datetime
 from pathlib import Path
 
-_PEM = re.compile(rb"-----BEGIN CERTIFICATE-----(.+?)-----END CERTIFICATE-----", re.DOTALL)
+from agent.settings.yaml_file import read_limited
+from agent.wire.errors import BadSettings
+
+_PEM = re.compile(rb"-----BEGIN CERTIFICATE-----([^-]+)-----END CERTIFICATE-----")
 _VERSION, _UTC_TIME = 0xA0, 0x17
+_MOST_ELEMENTS = 8
 
 
 def expiry_times(path: Path) -> list[float]:
     """Of each certificate in a PEM file, in epoch seconds. Empty for a file that is unreadable or half-written."""
     try:
-        return [_not_after(base64.b64decode(text)) for text in _PEM.findall(path.read_bytes())]
-    except (OSError, ValueError, IndexError):
+        return [_not_after(base64.b64decode(text)) for text in _PEM.findall(read_limited(path))]
+    except (BadSettings, ValueError, IndexError):
         return []
 
 
@@ -28,9 +32,9 @@ def _not_after(der: bytes) -> float:
 
 
 def _elements(der: bytes) -> list[tuple[int, bytes]]:
-    """The tag and content of each element at one level."""
-    elements = []
-    while der:
+    """The tag and content of the first elements at one level."""
+    elements: list[tuple[int, bytes]] = []
+    while der and len(elements) < _MOST_ELEMENTS:
         tag, length, start = der[0], der[1], 2
         if length & 0x80:
             start += length & 0x7F

@@ -7,8 +7,10 @@ from typing import Any
 
 from agent.metrics.query_file import Query, parse_query
 from agent.settings.model import Settings
-from agent.settings.yaml_file import parse_yaml, read_limited
+from agent.settings.yaml_file import Usage, parse_yaml, read_limited
 from agent.wire.errors import BadSettings
+
+_DEEPEST_CONFIG_MAP = 3
 
 
 @dataclass
@@ -64,7 +66,8 @@ class QueryFiles:
 
 def _parse_file(content: bytes, path: Path) -> Loaded:
     loaded = Loaded()
-    for key, entry in _entries(parse_yaml(content, str(path)), str(path)):
+    usage = Usage()
+    for key, entry in _entries(parse_yaml(content, str(path), usage), str(path), usage):
         try:
             loaded.queries[key] = parse_query(key, entry)
         except ValueError as error:
@@ -72,7 +75,7 @@ def _parse_file(content: bytes, path: Path) -> Loaded:
     return loaded
 
 
-def _entries(document: Any, origin: str) -> Iterator[tuple[str, Any]]:
+def _entries(document: Any, origin: str, usage: Usage) -> Iterator[tuple[str, Any]]:
     if document is None:
         return
     if not isinstance(document, dict):
@@ -80,6 +83,8 @@ def _entries(document: Any, origin: str) -> Iterator[tuple[str, Any]]:
     if document.get("kind") == "ConfigMap" and isinstance(document.get("data"), dict):
         for key, text in document["data"].items():
             inner = f"{origin}, data.{key}"
-            yield from _entries(parse_yaml(str(text or "").encode(errors="replace"), inner), inner)
+            if origin.count(", data.") > _DEEPEST_CONFIG_MAP:
+                raise BadSettings(f"{origin[:200]} holds ConfigMaps within ConfigMaps; keep only the outer one")
+            yield from _entries(parse_yaml(str(text or "").encode(errors="replace"), inner, usage), inner, usage)
     else:
         yield from document.items()

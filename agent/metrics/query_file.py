@@ -2,13 +2,17 @@
 
 import operator
 import re
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from agent.metrics.page import PREFIX, Family, Kind
 
-_COMPARISON = re.compile(r"\s*(>=|<=|==|!=|[><=!]?)\s*v?([0-9]{1,9}(?:\.[0-9]{1,9}){0,2})((?:\.[x*]){0,2})(?:\s+|$)")
+# It takes only the blanks after it. Blanks that two neighbours could share would make the time exponential.
+_COMPARISON = re.compile(r"(?:(>=|<=|==|!=|[><=!])\s*)?v?([0-9]{1,9}(?:\.[0-9]{1,9}){0,2})(?:\.[x*]){0,2}(?:\s+|\Z)")
+_LONGEST_RANGE = 200
+_LONGEST_NAME = 200
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _OPERATORS |= dict.fromkeys(("", "=", "=="), operator.eq) | dict.fromkeys(("!", "!="), operator.ne)
 
@@ -16,12 +20,14 @@ _OPERATORS |= dict.fromkeys(("", "=", "=="), operator.eq) | dict.fromkeys(("!", 
 def version_matches(wanted: str, version: str) -> bool:
     """Whether PostgreSQL's version lies in a range such as `>=14.0.0 <17.0.0 || 18.x`. No range takes all."""
     have = [*map(int, re.findall(r"[0-9]+", re.split(r"[^0-9.]", version)[0])), 0, 0]
+    if len(wanted) > _LONGEST_RANGE:
+        raise ValueError(f"a version range has at most {_LONGEST_RANGE} characters; shorten it")
     verdicts = []
     for alternative in wanted.split("||") if wanted.strip() else ():
-        if not re.fullmatch(f"(?:{_COMPARISON.pattern})+", alternative):
+        if not re.fullmatch(f"(?:{_COMPARISON.pattern})+", alternative.strip()):
             raise ValueError(f"{wanted!r} is not a version range such as '>=14.0.0 <17.0.0'")
         holds = True
-        for sign, digits, _ in _COMPARISON.findall(alternative):
+        for sign, digits in _COMPARISON.findall(alternative):
             limit = [int(part) for part in digits.split(".")]
             holds &= _OPERATORS[sign](have[: len(limit)], limit)
         verdicts.append(holds)
@@ -34,6 +40,8 @@ def _version_range(text: str) -> str:
 
 
 def _plain_name(text: str) -> str:
+    if len(text) > _LONGEST_NAME:
+        raise ValueError(f"a name has at most {_LONGEST_NAME} characters; shorten it")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text) or text.startswith("__"):
         raise ValueError(f"{text!r} cannot be part of a Prometheus name; use letters, digits and underscores")
     return text
@@ -67,7 +75,7 @@ class Column(_Entry):
 class Query(_Entry):
     name: Annotated[str, AfterValidator(_plain_name)]
     query: str = Field(min_length=1)
-    metrics: list[dict[str, Column]] = Field(min_length=1)
+    metrics: list[dict[str, Column]] = Field(min_length=1, fail_fast=True)
     predicate_query: str = ""
     primary: bool = False
     master: bool = False
@@ -81,7 +89,7 @@ class Query(_Entry):
     def _check_names(self) -> "Query":
         used = [(key, column) for entry in self.metrics for key, column in entry.items() if column.usage != "DISCARD"]
         names = [_plain_name(column.name or key) for key, column in used]
-        if twice := next((name for name in names if names.count(name) > 1), None):
+        if twice := next((name for name, count in Counter(names).items() if count > 1), None):
             raise ValueError(f"the column {twice} is listed twice; keep one")
         if "le" in names and any(column.usage == "HISTOGRAM" for _, column in used):
             raise ValueError("a histogram cannot have a column named le; rename it")

@@ -11,6 +11,9 @@ from agent.metrics.query_file import Column, Query
 from agent.settings.values import parse_duration
 from agent.wire.errors import Trouble
 
+MOST_SAMPLES = 100_000
+MOST_SAMPLE_CHARACTERS = 16 << 20
+
 
 def page_of(query: Query, version: str, rows: Iterable[Mapping[str, Any]]) -> Page:
     """All of the rows or `Trouble`: one series given twice would make Prometheus drop samples at random."""
@@ -18,6 +21,7 @@ def page_of(query: Query, version: str, rows: Iterable[Mapping[str, Any]]) -> Pa
     columns, families = query.columns(version), query.families(version)
     label_columns = [key for key in columns if key not in families]
     seen = set()
+    samples = characters = 0
     for row in rows:
         if missing := [key for key in label_columns if key not in row]:
             raise Trouble(f"it gives no column {missing[0]}; select it, or take it out of metrics")
@@ -30,7 +34,14 @@ def page_of(query: Query, version: str, rows: Iterable[Mapping[str, Any]]) -> Pa
                 "such as current_database()"
             )
         seen.add(labels)
+        label_characters = sum(map(len, (*labels, *next(iter(families.values())).labels)))
         for key, family in families.items():
+            # Each sample repeats all of the labels, so a small result can make a large page.
+            count = len(row[key]) + 3 if isinstance(row.get(key), list) else 1
+            samples += count
+            characters += count * (len(family.name) + label_characters)
+            if samples > MOST_SAMPLES or characters > MOST_SAMPLE_CHARACTERS:
+                raise Trouble(f"it makes over {MOST_SAMPLES:,} samples or 16 MiB of them; select less")
             try:
                 if key in row and family.kind == "histogram":
                     page.add_histogram(family, _buckets(key, row), _number(row[f"{key}_sum"]), labels)

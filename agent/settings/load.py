@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from agent.settings.credentials import hide_credentials
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
 from agent.settings.parameters import parse_server_arguments
 from agent.settings.rules import check_together
@@ -19,7 +20,9 @@ from agent.wire.errors import BadSettings
 _KEYS = tuple(Settings.model_fields)
 _VARIABLES = {variable_name(key): key for key in _KEYS if key not in FILE_ONLY}
 _OFFICIAL_FILE_TWINS = ("POSTGRES_USER", "POSTGRES_DB", "POSTGRES_INITDB_ARGS")
-_SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT_\d+_(TCP|UDP|SCTP)(_.+)?)")
+_SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT_\d+_(TCP|UDP|SCTP)(_.+)?)", re.DOTALL)
+_MOST_ENTRIES = 10_000
+_MOST_CHARACTERS = 1 << 20
 _ARGUMENTS_WITH_A_SETTING = {
     "port": "pgport",
     "data_directory": "pgdata",
@@ -44,6 +47,7 @@ class Source:
         """Settings fit to run a member."""
         settings = self.load_each()
         check_together(settings)
+        _check_sizes(settings)
         return settings
 
     def load_each(self) -> Settings:
@@ -59,7 +63,9 @@ class Source:
         try:
             return Settings.model_validate(values)
         except ValidationError as error:
-            raise BadSettings(self._word(error.errors()[0], from_file.keys() - from_environment)) from None
+            raise BadSettings(
+                self._word(error.errors(include_url=False)[0], from_file.keys() - from_environment)
+            ) from None
 
     def _word(self, error: Any, keys_from_file: Iterable[str]) -> str:
         key = error["loc"][0]
@@ -70,6 +76,7 @@ class Source:
             where = "the postgres command line" if key == "parameters" else variable_name(key)
         message = _PLAIN_WORDS.get(error["type"]) or error["msg"].removeprefix("Value error, ")
         message = message.replace("Input should be", "expected")
+        message = message if len(message) < 1000 else f"{message[:200]} … {message[-200:]}"
         if key in SECRETS or key == "parameters":
             return f"{where}: {message}"
         return f"{where} is {hide_credentials(repr(error['input']))[:200]}: {message}"
@@ -86,15 +93,12 @@ _PLAIN_WORDS = {
 }
 
 
-def hide_credentials(text: str) -> str:
-    """Blanks what looks like a password in a URL, a command or a pg_hba line."""
-    text = re.sub(r"://[^\s]*@", "://***@", text)
-    return re.sub(
-        r"(?i)([\w-]*(?:pass|secret|token|key)[\w-]*=|--[\w-]*(?:pass|secret|token|key)[\w-]* )"
-        r"""("[^"]*"|'[^']*'|[^\s'"&]+)""",
-        r"\1***",
-        text,
-    )
+def _check_sizes(settings: Settings) -> None:
+    """These are written out again at each change of role, which must stay quick."""
+    lines = {"parameters": [name + value for name, value in settings.parameters.items()], "pg_hba": settings.pg_hba}
+    for key, texts in lines.items():
+        if len(texts) > _MOST_ENTRIES or sum(map(len, texts)) > _MOST_CHARACTERS:
+            raise BadSettings(f"{key} has over {_MOST_ENTRIES:,} entries or 1 MiB of text; shorten it")
 
 
 def _suggest(name: str, known: Iterable[str]) -> str:

@@ -12,6 +12,7 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|min|s|m|h|d) ?")
 _SIZE = re.compile(rf"({_NUMBER}) ?(?:([kmgt])(?:ib|i|b)?|b)?", re.IGNORECASE | re.ASCII)
 _LONGEST_DURATION = 100 * 365 * 86400
+_LONGEST_DURATION_TEXT = 200
 
 
 def parse_duration(text: str) -> float:
@@ -19,7 +20,7 @@ def parse_duration(text: str) -> float:
     text = text.strip()
     if re.fullmatch(_NUMBER, text):
         seconds = float(text)
-    elif re.fullmatch(f"(?:{_DURATION_PART.pattern})+", text):
+    elif len(text) <= _LONGEST_DURATION_TEXT and re.fullmatch(f"(?:{_DURATION_PART.pattern})+", text):
         seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
     else:
         raise ValueError("expected a positive duration such as 500ms, 30s, 1h30m, 7d or plain seconds")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.settings.model import Settings, variable_name
+from agent.settings.yaml_file import read_limited
 from agent.wire.errors import BadSettings
 
 
@@ -66,9 +67,6 @@ class Certificates:
     def _content(self, key: str) -> bytes | None:
         path: Path | None = getattr(self._settings, key)
         try:
-            return path.read_bytes() if path else None
-        except OSError as error:
-            raise BadSettings(
-                f"{variable_name(key)} is {str(path)!r}, which cannot be read ({error.strerror}); "
-                "check the path and its mode"
-            ) from None
+            return read_limited(path) if path else None
+        except BadSettings as error:
+            raise BadSettings(f"{variable_name(key)}: {error}") from None
