@@ -1,5 +1,6 @@
 """Runs custom queries: read-only, within limits, and each apart from the others."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from agent.metrics.page import Family, Page
 from agent.metrics.queries import QueryFiles
 from agent.metrics.query_file import Query, version_matches
 from agent.metrics.query_rows import page_of
+from agent.metrics.result_limit import BYTES_COLUMN, MOST_BYTES, is_too_large, limited
 from agent.postgres.session import Session, SqlError, SqlTimeout
 from agent.settings.model import Settings
 from agent.wire.errors import Trouble
@@ -23,6 +25,7 @@ QUERY_SECONDS = 2
 # With the built-in statistics this stays under Prometheus' default scrape_timeout of 10 s.
 ALL_QUERIES_SECONDS = 5
 _RECOVERY_IN_PROGRESS = "55000"
+_SYNTAX_ERROR = "42601"
 _DATABASES = "SELECT datname FROM pg_database WHERE datallowconn AND NOT datistemplate ORDER BY 1"
 
 
@@ -53,9 +56,9 @@ class CustomQueries:
         if is_primary != self._was_primary:
             self._was_primary = is_primary
             self.forget()
-        loaded = self._files.load()
+        loaded = await asyncio.to_thread(self._files.load)
         problems = dict(loaded.refused)
-        chosen = self._choose(loaded.queries, is_primary, problems)
+        chosen = await asyncio.to_thread(self._choose, loaded.queries, is_primary, problems)
         visit = _Visit(self._connect)
         try:
             # The slowest go last, so that they alone suffer when time runs out.
@@ -94,7 +97,7 @@ class CustomQueries:
             return last
         try:
             rows = await visit.rows_of(query, self._default_database)
-            page = page_of(query, self._version, rows)
+            page = await asyncio.to_thread(page_of, query, self._version, rows)
         except Trouble as error:
             is_for_a_primary = isinstance(error, SqlError) and error.sqlstate == _RECOVERY_IN_PROGRESS
             if not (query.master and is_for_a_primary and not self._was_primary):
@@ -131,13 +134,29 @@ class _Visit:
             existing = [row["datname"] for row in await self._fetch("postgres", _DATABASES)]
             matching = [name for name in existing if any(fnmatchcase(name, pattern) for pattern in patterns)]
             databases = [name for name in databases if name not in patterns] + matching
-        rows = []
+        rows: list[dict[str, Any]] = []
+        bytes_left = MOST_BYTES
         for database in dict.fromkeys(databases):
             if not query.predicate_query or _is_true(await self._fetch(database, query.predicate_query)):
-                rows += await self._fetch(database, query.query)
+                more, size = await self._fetch_at_most(database, query.query, bytes_left)
+                rows += more
+                bytes_left -= size
             if len(rows) > MOST_ROWS:
                 raise Trouble(f"it gives more than {MOST_ROWS} rows; add a LIMIT, or group them")
         return rows
+
+    async def _fetch_at_most(self, database: str, statement: str, most_bytes: int) -> tuple[list[dict[str, Any]], int]:
+        """The rows and their size. What cannot be a subquery, such as SHOW, runs as it is written and unmeasured."""
+        try:
+            if not _is_show(statement):
+                rows = await self._fetch(database, limited(statement, most_bytes))
+                return rows, max((row.pop(BYTES_COLUMN) for row in rows), default=0)
+        except SqlError as error:
+            if is_too_large(error):
+                raise Trouble(f"its result is over {MOST_BYTES >> 20} MiB; shorten long texts with left()") from None
+            if error.sqlstate != _SYNTAX_ERROR:
+                raise
+        return await self._fetch(database, statement), 0
 
     async def _fetch(self, database: str, statement: str) -> list[dict[str, Any]]:
         seconds = min(QUERY_SECONDS, self._deadline - time.monotonic())
@@ -154,7 +173,7 @@ class _Visit:
                 f"BEGIN READ ONLY; SET LOCAL statement_timeout = {seconds * 1000:.0f}", timeout=patience
             )
             # Preparing refuses a second statement, which could end the read-only transaction.
-            if statement.lstrip().lower().startswith("show"):
+            if _is_show(statement):
                 rows = await session.query(statement, timeout=patience, prepare=True)
             else:
                 await session.query(f"DECLARE rows NO SCROLL CURSOR FOR {statement}", timeout=patience, prepare=True)
@@ -166,6 +185,10 @@ class _Visit:
                 raise Trouble(f"it ran out of time; a query has {QUERY_SECONDS}s at most") from None
             raise
         return rows
+
+
+def _is_show(statement: str) -> bool:
+    return statement.lstrip().lower().startswith("show")
 
 
 def _is_true(rows: list[dict[str, Any]]) -> bool:

@@ -139,6 +139,7 @@ GOOD = [
     ),
     entry("who", "SELECT current_user AS role, 1 AS n", ("role", "LABEL"), ("n", "COUNTER"), master="true"),
     entry("each", "SELECT current_database() AS db, 1 AS n", ("db", "LABEL"), ("n", "GAUGE"), target_databases="['*']"),
+    entry("odd", "SELECT 1 AS n WHERE ';--' <> ''"),
     entry("shown", "SHOW max_connections", ("max_connections", "GAUGE")),
     entry("cached", "SELECT random() AS n", cache_seconds=600),
     entry("unwanted", "SELECT 1 AS n", predicate_query="SELECT false"),
@@ -148,6 +149,7 @@ BAD = {
     "typo": "SELEKT 1",
     "slow": "SELECT 1 AS n FROM pg_sleep(600)",
     "endless": "SELECT generate_series(1, 1000000000) AS n",
+    "huge": "SELECT 1 AS n, repeat('x', 5000000) AS unused; -- one row",
     "writes": "SELECT add_order() AS n",
     "escapes": "SELECT 1 AS n; COMMIT; SET default_transaction_read_only = off; COMMIT; SELECT add_order()",
     "unlocks": "SELECT set_config('transaction_read_only', 'off', false), add_order() AS n",
@@ -173,6 +175,7 @@ def test_custom_queries_are_confined_and_a_bad_one_spoils_no_other(cluster):
     assert (page("orders_n", region="north"), page("who_n", role="pgpod_monitor")) == (2, 1)
     assert (page("each_n", db="app"), page("each_n", db="postgres"), page("each_n", db="template1")) == (1, 1, None)
     assert page("shown_max_connections") == page("connections_max")
+    assert page("odd_n") == 1
     assert page("cached_n") == first("cached_n")
     assert not page.names & {"unwanted_n", "old_n", *(f"{name}_n" for name in BAD)}
     failed = {s.labels["query"] for s in page.samples if s.name == "pgpod_query_success" and not s.value}
@@ -180,6 +183,7 @@ def test_custom_queries_are_confined_and_a_bad_one_spoils_no_other(cluster):
     assert (page("up"), page("lock_waits")) == (1, 0)
     assert_is_clean(page)
     until(lambda: "custom query pries: permission denied" in member.logs(), "the cause is logged")
+    until(lambda: "custom query huge: its result is over 4 MiB" in member.logs(), "the limit is named")
     left = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'pgpod_monitor' AND datname = 'app'"
     until(lambda: member.sql(left) == [(0,)], "no connection stays in the application's database")
 
