@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, SecretStr
 
 from agent.settings.parameters import check_parameters
+from agent.settings.retention import parse_retention
 from agent.settings.values import RestoreTarget, parse_restore_target, parse_size, parse_timeout
 from agent.wire.address import join_address, normal_address, split_address
 
@@ -149,6 +150,8 @@ class Settings(BaseModel):
     """A database made after initdb; named after the superuser if left out."""
     postgres_initdb_args: Annotated[str, AfterValidator(_shell_words)] = ""
     """More arguments for initdb, split as a shell would."""
+    postgres_initdb_waldir: AbsolutePath | None = None
+    """The official image's name for `PGPOD_WAL_DIR`."""
     postgres_host_auth_method: Literal["scram-sha-256", "md5", "password", "trust", "reject"] = "scram-sha-256"
     """The method of the closing pg_hba rule."""
     postgres_config_file: AbsolutePath | None = None
@@ -166,6 +169,8 @@ class Settings(BaseModel):
     """PostgreSQL's programs; found if left out. Must match the major version of existing data."""
     state_dir: AbsolutePath | None = None
     """The agent's durable state, on the data volume; `<PGDATA>.pgpod` if left out."""
+    wal_dir: AbsolutePath | None = None
+    """Where `pg_wal` lives, such as a volume of its own. Existing WAL is moved there at the start."""
     socket_dir: AbsolutePath | None = None
     """Where PostgreSQL also puts its Unix socket, if that is writable."""
     listen: Listen = ":8000"
@@ -231,8 +236,8 @@ class Settings(BaseModel):
     """The time limit of one run of either command."""
     backup_interval: Duration = Field("24h")  # type: ignore[assignment]
     """How often the primary takes a base backup into `PGPOD_ARCHIVE`."""
-    backup_retention: Duration = Field("7d")  # type: ignore[assignment]
-    """How far back a restore stays possible."""
+    backup_retention: Annotated[float, _from_text(parse_retention)] = Field("7d")  # type: ignore[assignment]
+    """How far back a restore stays possible. Under an hour it deletes nothing, unless written with the unit `s`."""
     restore_from: Store | None = None
     """An empty first member restores from this archive instead of running initdb. May end in a system ID."""
     restore_target: Annotated[RestoreTarget, _from_text(parse_restore_target)] | None = None

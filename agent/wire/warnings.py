@@ -6,6 +6,10 @@ from agent.wire.base import Model
 
 
 class WarningCode(StrEnum):
+    ARCHIVE_HAS_HOLE = "archive_has_hole"
+    ARCHIVE_NOT_OWNED = "archive_not_owned"
+    ARCHIVE_SPOOL_STUCK = "archive_spool_stuck"
+    RETENTION_TOO_SHORT = "retention_too_short"
     SETTINGS_DIFFER = "settings_differ"
 
 
