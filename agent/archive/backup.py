@@ -13,7 +13,7 @@ from agent.archive.store import CHUNK
 from agent.archive.threads import Threads
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
-from agent.postgres.session import Session
+from agent.postgres.session import Session, settings_databases
 from agent.settings.model import Settings
 from agent.system.children import Children
 from agent.system.waiting import poll
@@ -54,7 +54,9 @@ class BackupTaker:
         self._layout = layout
         self._programs = programs
         self._children = children
-        self._session = Session(layout.run, settings.pgport, settings.postgres_user)
+        self._session = Session(
+            layout.run, settings.pgport, settings.postgres_user, other_databases=settings_databases(settings)
+        )
         self._threads = Threads(4)
 
     async def take(self, repository: Repository, segment_size: int, on_progress: Callable[[float], None]) -> Backup:

@@ -55,6 +55,10 @@ class Catalog:
     problems: list[str] = field(default_factory=list)
     """Records that cannot be read."""
     segments: dict[int, Runs] = field(default_factory=dict)
+    histories: set[int] = field(default_factory=set)
+    """The timelines whose history file is there."""
+    recorded_end: str | None = None
+    """A segment that is on record as archived."""
     partials: set[str] = field(default_factory=set)
     closing_times: dict[str, float | None] = field(default_factory=dict)
 
@@ -93,6 +97,9 @@ class Catalog:
         """Every segment below this number is known to have been written."""
         ends = [run.stop for run in self.present()[-1:]]
         ends += [self.segments_of(backup).stop for backup in self.backups_on_history()]
+        if self.recorded_end:
+            number = parse_segment_name(self.recorded_end, self.segment_size)[1]
+            ends += [number + 1] if self.name_of(number) == self.recorded_end else []
         return max([*ends, self.history.start // self.segment_size])
 
     def holes(self) -> list[range]:

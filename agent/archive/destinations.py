@@ -1,34 +1,44 @@
 """The two kinds of place that WAL goes to and comes from: the built-in archive, and an outside tool."""
 
 import asyncio
+import logging
 import os
 import re
 import shlex
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from agent.archive.compression import Corrupt
+from agent.archive.ownership import Ownership
+from agent.archive.padding import clear_padding
 from agent.archive.repository import Clash
 from agent.archive.store import Absent
 from agent.archive.survey import Surveyor
 from agent.archive.threads import Threads
 from agent.archive.view import ArchiveView
+from agent.archive.wal_files import is_segment
 from agent.postgres.layout import Layout
 from agent.settings.model import Settings
 from agent.system.children import Children, describe_exit
 from agent.system.log import redact
+from agent.system.waiting import finish_in_thread
 from agent.wire.errors import Trouble
 
+log = logging.getLogger(__name__)
+
 PARALLEL = 4
+_END_SECONDS = 5
 
 
 class Destination(Protocol):
     description: str
     parallel: int
 
-    async def push(self, path: Path, system_id: str) -> None:
-        """Returns once the file is safe."""
+    async def push(self, path: Path, system_id: str, origin: str | None) -> None:
+        """Returns once the file is safe. `origin` is given for a spooled file."""
 
     async def fetch(self, name: str, target: Path) -> None:
         """Makes `target`, or raises `Absent` or another `Trouble`."""
@@ -37,26 +47,69 @@ class Destination(Protocol):
 class BuiltIn:
     parallel = PARALLEL
 
-    def __init__(self, surveyor: Surveyor, view: Callable[[], ArchiveView], timeout: float) -> None:
+    def __init__(
+        self, surveyor: Surveyor, ownership: Ownership, view: Callable[[], ArchiveView], timeout: float
+    ) -> None:
         self.description = surveyor.url
         self._surveyor = surveyor
+        self._ownership = ownership
         self._view = view
         self._timeout = timeout
         self._pushers = Threads(PARALLEL)
         self._fetchers = Threads(PARALLEL)
+        self._pushing = 0
+        self._unrecorded_end: str | None = None
+        self._end_recorded_at = 0.0
 
-    async def push(self, path: Path, system_id: str) -> None:
+    async def push(self, path: Path, system_id: str, origin: str | None) -> None:
         view = self._view()
         is_author = bool(view.is_primary and view.history and view.history.timeline == int(path.name[:8], 16))
-        closed = await self._pushers.run(
-            lambda: self._surveyor.repository(system_id).put_wal(path, is_author=is_author), self._timeout
-        )
+
+        def put() -> float | None:
+            repository = self._surveyor.repository(system_id)
+            self._ownership.check(repository, claim=True, origin=origin)
+            return repository.put_wal(path, is_author=is_author)
+
+        self._pushing += 1
+        try:
+            closed = await self._pushers.run(put, self._timeout)
+        finally:
+            self._pushing -= 1
         if system_id == view.system_id:
             self._surveyor.note_pushed(path.name, closed)
+            await self._record_end(path.name, system_id)
+
+    async def _record_end(self, pushed: str, system_id: str) -> None:
+        """Once for a burst of segments, and every few seconds if the burst goes on."""
+        if is_segment(pushed):
+            self._unrecorded_end = max(self._unrecorded_end or "", pushed)
+        is_due = not self._pushing or time.monotonic() - self._end_recorded_at > _END_SECONDS
+        if not (is_due and (end := self._unrecorded_end)):
+            return
+        self._unrecorded_end, self._end_recorded_at = None, time.monotonic()
+
+        def record() -> None:
+            repository = self._surveyor.repository(system_id)
+            with suppress(Corrupt):
+                if (repository.recorded_end() or "") >= end:
+                    return
+            repository.record_end(end)
+
+        try:
+            await self._pushers.run(record, _END_SECONDS)
+        except Trouble as error:
+            log.warning("%s is archived, but not on record as the archive's end: %s", end, error)
 
     async def fetch(self, name: str, target: Path) -> None:
         system_id = self._view().system_id
-        await self._fetchers.run(lambda: self._surveyor.repository(system_id).get_wal(name, target), self._timeout)
+
+        def get() -> None:
+            repository = self._surveyor.repository(system_id)
+            # Another copy of the cluster has other WAL under the same names.
+            self._ownership.check(repository, claim=False)
+            repository.get_wal(name, target)
+
+        await self._fetchers.run(get, self._timeout)
 
 
 class OutsideTool:
@@ -72,16 +125,19 @@ class OutsideTool:
         self._view = view
         self._turn = asyncio.Lock()
 
-    async def push(self, path: Path, system_id: str) -> None:
+    async def push(self, path: Path, system_id: str, origin: str | None) -> None:
         async with self._turn:
-            path = path if path.parent == self._layout.wal else self._through_data_directory(path)
+            if is_segment(path.name):
+                await finish_in_thread(lambda: clear_padding(path))
+            if path.parent != self._layout.wal:
+                path = await asyncio.to_thread(self._through_data_directory, path, self._view())
             code, words = await self._run("PGPOD_ARCHIVE_COMMAND", self._settings.archive_command, path.name, path)
         if code:
             raise Clash(words) if "already exists" in words else Trouble(words)
 
-    def _through_data_directory(self, spooled: Path) -> Path:
+    def _through_data_directory(self, spooled: Path, view: ArchiveView) -> Path:
         """An asynchronous pgBackRest refuses a path outside it. Every backup tool passes over pg_stat_tmp."""
-        link, view = self._layout.pgdata / "pg_stat_tmp/pgpod-spool", self._view()
+        link = self._layout.pgdata / "pg_stat_tmp" / spooled.parents[1].name.replace("archive", "pgpod")
         # While PostgreSQL is down, a rewind or a clone may be at work there.
         if view.is_primary or view.is_following:
             with suppress(OSError):

@@ -5,14 +5,16 @@ import logging
 import secrets
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from agent.archive.backlog import Backlog
 from agent.archive.bridge import Answer
 from agent.archive.destinations import Destination
 from agent.archive.store import Absent
+from agent.archive.threads import Threads
 from agent.archive.view import ArchiveView
 from agent.archive.wal_files import is_abandoned, is_segment
 from agent.postgres.layout import Layout
@@ -31,20 +33,20 @@ _PATIENCE_SECONDS = 10
 
 
 class Prefetcher:
-    """Files on their way into a scratch directory."""
+    """Files on their way into a scratch directory. Only threads write, so a stalled disk holds up nothing else."""
 
     def __init__(self, directory: Path, account: Account, fetch: Callable[[str, Path], Awaitable[None]]) -> None:
         self._directory = directory
         self._account = account
         self._fetch = fetch
         self._tasks = Background()
+        self._disk = Threads(1)
         self._started: dict[str, tuple[asyncio.Task[None], Path]] = {}
+        self._is_tidy = False
 
     def want(self, names: Sequence[str]) -> "asyncio.Task[None]":
         """Fetches these and drops any others. Returns the work on the first."""
-        for name in self._started.keys() - set(names):
-            self._drop(name)
-        self._account.make_directory(self._directory)
+        self._drop(self._started.keys() - set(names))
         for name in names:
             if name not in self._started:
                 # A fetch that was given up may still be writing, so no path is used twice.
@@ -53,31 +55,45 @@ class Prefetcher:
         return self._started[names[0]][0]
 
     async def _run(self, name: str, path: Path) -> None:
+        self._is_tidy = False
+        await self._disk.run(lambda: self._account.make_directory(self._directory), None)
         await self._fetch(name, path)
 
-    def deliver(self, name: str, target: Path) -> None:
+    async def deliver(self, name: str, target: Path) -> None:
         """Moves a finished fetch into place, or raises what it raised."""
-        task, path = self._started[name]
-        try:
-            task.result()
-            shutil.move(path, target)
-            self._account.own(target)
-        finally:
-            self._drop(name)
-
-    def _drop(self, name: str) -> None:
         task, path = self._started.pop(name)
-        task.cancel()
-        path.unlink(missing_ok=True)
+
+        def move() -> None:
+            try:
+                task.result()
+                # Copies if WAL has a volume of its own.
+                shutil.move(path, target)
+                self._account.own(target)
+            finally:
+                path.unlink(missing_ok=True)
+
+        await finish_in_thread(move)
+
+    def _drop(self, names: Iterable[str]) -> None:
+        for task, path in map(self._started.pop, list(names)):
+            task.cancel()
+            self._tasks.start(self._disk.run(partial(path.unlink, missing_ok=True), None))
 
     def clear(self) -> None:
-        for name in list(self._started):
-            self._drop(name)
+        """Also removes what an earlier run of the agent left."""
+        self._drop(self._started)
+        if not self._is_tidy:
+            self._is_tidy = True
+            self._tasks.start(self._disk.run(self._remove_directory, None))
+
+    def _remove_directory(self) -> None:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     async def close(self) -> None:
         await self._tasks.close()
-        self.clear()
+        self._started.clear()
+        with suppress(Trouble):
+            await self._disk.run(self._remove_directory, 1)
 
 
 class Fetcher:
@@ -134,7 +150,7 @@ class Fetcher:
     async def _for_rewind(self, name: str, target: Path) -> bool:
         """pg_rewind reads this member's own past, the diverged part too."""
         await asyncio.wait([self._files.want([name])])
-        self._files.deliver(name, target)
+        await self._files.deliver(name, target)
         return True
 
     async def _for_standby(self, name: str, target: Path) -> bool:
@@ -161,10 +177,11 @@ class Fetcher:
             self.reset()
             return False
         self._is_overdue = not task.done()
-        if task.done():
-            self._files.deliver(name, target)
-            self._wanted, self._is_catching_up = number + 1, True
-        return task.done()
+        if self._is_overdue:
+            return False
+        await self._files.deliver(name, target)
+        self._wanted, self._is_catching_up = number + 1, True
+        return True
 
     def _own_history(self) -> History:
         wal = self._layout.wal
@@ -200,4 +217,4 @@ class Fetcher:
         except ValueError as error:
             raise Trouble(f"{history_name(timeline)} in the archive is corrupt: {error}") from None
         finally:
-            scratch.unlink(missing_ok=True)
+            await finish_in_thread(lambda: scratch.unlink(missing_ok=True))

@@ -57,6 +57,12 @@ def archived_up_to(view: ArchiveView) -> int:
     return (parse_segment_name(last, view.segment_size)[1] + is_segment(last)) * view.segment_size
 
 
+def unoffered_timelines(history: History, backfilled: tuple[str, int] | None, system_id: str) -> list[int]:
+    """Whose history files to hand to the archiver. A member does so once for each, not at every promotion."""
+    done = backfilled[1] if backfilled and backfilled[0] == system_id else 1
+    return [*(timeline for timeline, _ in history.forks[1:] if timeline > done), history.timeline]
+
+
 class Keeper:
     def __init__(
         self,
@@ -130,7 +136,7 @@ class Keeper:
         memory = self._memory()
         if history.forks and memory.value.backfilled != (system_id, history.timeline):
             first = (await self._held_from() or 0) // size
-            timelines = [*(timeline for timeline, _ in history.forks[1:]), history.timeline]
+            timelines = unoffered_timelines(history, memory.value.backfilled, system_id)
             names = [
                 name
                 for name in os.listdir(self._layout.wal)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from agent.archive.backlog import Backlog
 from agent.archive.bridge import Answer
+from agent.archive.compression import Corrupt
 from agent.archive.destinations import Destination
 from agent.archive.repository import Clash, NotThatSegment
 from agent.archive.view import ArchiveView
@@ -32,26 +33,29 @@ class Outcomes:
         self.last_archived: tuple[str, float] | None = None
         self.last_failed: tuple[str, float] | None = None
         self.last_error: str | None = None
-        self.failing: set[str] = set()
-        """Files whose latest attempt failed."""
+        self.failing: dict[str, str] = {}
+        """Files whose latest attempt failed, with the cause. The one that was tried last comes last."""
         self.last_news = time.time()
 
+    def keep_only(self, pending: frozenset[str]) -> None:
+        self.failing = {name: cause for name, cause in self.failing.items() if name in pending}
+
     def succeeded(self, name: str) -> None:
-        if self.failing == {name}:
+        if self.failing.keys() == {name}:
             log.info("archiving works again")
         self.archived += 1
         self.last_news = time.time()
         self.last_archived = name, self.last_news
-        self.failing.discard(name)
+        self.failing.pop(name, None)
 
     def went_wrong(self, name: str, error: Exception) -> None:
         words = redact(explain(error, log))
-        if name not in self.failing:
+        if self.failing.pop(name, None) is None:
             log.warning("cannot archive %s: %s", name, words)
         self.failed += 1
         self.last_news = time.time()
         self.last_failed, self.last_error = (name, self.last_news), words
-        self.failing.add(name)
+        self.failing[name] = words
 
 
 class Pusher:
@@ -145,13 +149,23 @@ class Pusher:
 
     async def _push(self, path: Path, system_id: str) -> None:
         try:
-            await self._destination.push(path, system_id)
-        except Clash:
+            await self._destination.push(path, system_id, self._backlog.origin_of(path))
+        except (Clash, NotThatSegment) as error:
+            view = self._view()
             # Two members that were promoted within one segment each leave one. Its WAL is also in the
             # first segment of the new timeline.
-            if not path.name.endswith(".partial"):
+            if isinstance(error, Clash) and path.name.endswith(".partial"):
+                log.warning("the archive keeps another member's %s", path.name)
+            # PostgreSQL also asks for what a standby had received of a timeline that it then left.
+            elif (
+                path.parent == self._layout.wal
+                and is_segment(path.name)
+                and view.history
+                and is_abandoned(path.name, view.history, view.segment_size)
+            ):
+                log.info("%s is not archived, since timeline %d left it behind", path.name, view.history.timeline)
+            else:
                 raise
-            log.warning("the archive keeps another member's %s", path.name)
 
     async def drain_spool(self, history: History | None) -> None:
         view = self._view()
@@ -167,9 +181,12 @@ class Pusher:
                 await finish_in_thread(lambda: self._backlog.set_aside(path, why))
             else:
                 self._outcomes.succeeded(path.name)
-                self._backlog.release(path)
+                await finish_in_thread(lambda: self._backlog.release(path))
 
-        await self._in_batches(self._backlog.spooled(), push)
+        # What failed goes last and takes turns, so that no file can hold up the others.
+        turn = {name: number for number, name in enumerate(self._outcomes.failing, 1)}
+        paths = sorted(self._backlog.spooled(), key=lambda path: turn.get(path.name, 0))
+        await self._in_batches(paths, push, in_order=False)
 
     async def drain_ready(self, history: History | None) -> None:
         """Stands in for the archiver of a PostgreSQL that is down, perhaps because this backlog filled its disk."""
@@ -181,13 +198,14 @@ class Pusher:
                 with suppress(FileNotFoundError):
                     await self._push(path, self._system_id())
                     self._outcomes.succeeded(path.name)
-                self._backlog.mark_done(path.name)
+                await finish_in_thread(lambda: self._backlog.mark_done(path.name))
 
         names = (name for name in self._backlog.ready() if not (history and is_abandoned(name, history, size)))
-        await self._in_batches([self._layout.wal / name for name in names], push)
+        await self._in_batches([self._layout.wal / name for name in names], push, in_order=True)
 
-    async def _in_batches(self, paths: list[Path], push: Callable[[Path], Awaitable[None]]) -> None:
-        rest = deque(paths)
+    async def _in_batches(self, paths: list[Path], push: Callable[[Path], Awaitable[None]], *, in_order: bool) -> None:
+        """Raises the first error. Unless `in_order`, it goes on until a failure suggests that the store is down."""
+        rest, errors = deque(paths), []
         while rest:
             alone = is_history(rest[0].name) or rest[0].name in self._outcomes.failing
             batch = [rest.popleft() for _ in range(min(len(rest), 1 if alone else self._destination.parallel))]
@@ -195,4 +213,9 @@ class Pusher:
             for path, result in zip(batch, results, strict=True):
                 if isinstance(result, Exception):
                     self._outcomes.went_wrong(path.name, result)
-                    raise result
+                    errors.append(result)
+            is_store_down = all(result and not isinstance(result, Clash | Corrupt) for result in results)
+            if errors and (in_order or is_store_down):
+                break
+        if errors:
+            raise errors[0]

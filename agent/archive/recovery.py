@@ -4,18 +4,20 @@ import asyncio
 import logging
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from agent.archive.bridge import Answer, Bridge
 from agent.archive.catalog import Catalog
 from agent.archive.destinations import PARALLEL
 from agent.archive.fetch import Prefetcher
+from agent.archive.recovery_settings import private_parameters
 from agent.archive.repository import Repository
 from agent.archive.restore_plan import Attempt
 from agent.archive.store import Absent
 from agent.archive.threads import Threads
 from agent.archive.wal_files import is_segment
+from agent.postgres.conf_text import assignments
 from agent.postgres.control_file import ClusterState, read_control_file
 from agent.postgres.layout import Layout
 from agent.postgres.postmaster import says_ready
@@ -31,7 +33,6 @@ from agent.wire.errors import Trouble
 log = logging.getLogger(__name__)
 
 _NOT_REACHED = "recovery ended before configured recovery target was reached"
-_PASSED_ON = ("shared_buffers", "shared_preload_libraries", "dynamic_library_path", "max_wal_size")
 _TRIES = 4
 
 
@@ -62,12 +63,14 @@ class Recovery:
         self._threads = Threads(PARALLEL)
         self._bridge = Bridge(layout.run, "restore", layout.account, Answer.ABORT)
         self._files = Prefetcher(layout.state / "restore-fetch", layout.account, self._fetch)
+        self._given: dict[str, str] = {}
         self._failure: Exception | None = None
         self._complaints: list[str] = []
         self._furthest = -1
 
-    async def run(self, target: RestoreTarget | None) -> bool:
+    async def run(self, target: RestoreTarget | None, parameters: Mapping[str, str]) -> bool:
         """Whether the target was reached. If so, the data is promoted and shut down."""
+        self._given = dict(parameters)
         self._bridge.open()
         serving = asyncio.create_task(self._bridge.serve(self._on_request))
         try:
@@ -87,7 +90,7 @@ class Recovery:
         try:
             server = self._children.spawn(
                 self._command(target),
-                env={"LC_MESSAGES": "C"},
+                env={"LC_MESSAGES": "C", "LANGUAGE": ""},
                 stdout=reader.write_end,
                 stderr=reader.write_end,
                 death_signal=signal.SIGQUIT,
@@ -124,35 +127,12 @@ class Recovery:
         return was_ready and control is not None and control.state == ClusterState.SHUT_DOWN
 
     def _command(self, target: RestoreTarget | None) -> list[str | Path]:
-        control = read_control_file(self._data)
-        if control is None or control.system_id != self._repository.system_id:
-            raise Trouble(f"the backup {self._attempt.backup.id} is not of system {self._repository.system_id}")
-        empty = self._layout.run / "restore.conf"
-        write_if_changed(empty, b"", self._layout.account)
-        closed = self._layout.run / "restore-hba.conf"
-        write_if_changed(closed, b"local all all reject\n", self._layout.account)
-        given = self._settings.parameters
-        parameters = {name: given[name] for name in _PASSED_ON if name in given} | {
-            "config_file": empty,
-            "hba_file": closed,
-            "ident_file": empty,
-            "listen_addresses": "",
-            "port": self._settings.pgport % 65535 + 1,
-            "unix_socket_directories": f'"{self._layout.run}"',
-            "hot_standby": "off",
-            "archive_mode": "off",
-            "autovacuum": "off",
-            "huge_pages": "off",
-            "wal_log_hints": "on",
-            # Off, the end of recovery would delete the timestamps of a source that kept them.
-            "track_commit_timestamp": "on",
-            "lc_messages": "C",
-            "log_line_prefix": "",
-            # The limit may have been raised after the backup began.
-            "max_prepared_transactions": max(control.limits["max_prepared_transactions"], 1000),
+        parameters = private_parameters(self._layout, self._settings) | {
             "restore_command": self._bridge.command,
-            "recovery_target_timeline": self._catalog.history.timeline,
+            "recovery_target_timeline": str(self._catalog.history.timeline),
             "recovery_target_action": "promote",
+            "archive_cleanup_command": "",
+            "recovery_end_command": "",
         }
         if self._programs.major >= 15:
             # Reading ahead would trip over damage that lies beyond the target.
@@ -161,12 +141,15 @@ class Recovery:
             parameters[f"recovery_target_{target.kind}"] = target.value
             # A position names the start of the first record that had not been written yet.
             parameters["recovery_target_inclusive"] = "off" if target.kind == "lsn" else "on"
-        options = (f"--{name}={value}" for name, value in parameters.items())
-        return [self._programs / "postgres", "-D", self._data, *options]
+        file = self._layout.run / "restore.conf"
+        write_if_changed(file, assignments(self._given | parameters).encode(), self._layout.account)
+        return [self._programs / "postgres", "-D", self._data, f"--config-file={file}"]
 
     def _on_log(self, lines: list[str]) -> None:
         for line in lines:
-            is_complaint = re.match(r"postgres:|FATAL|PANIC|LOG: +(invalid|incorrect|unexpected|record with)", line)
+            is_complaint = re.match(
+                r"postgres:|FATAL|PANIC|HINT: +(Increase|Set)|LOG: +(invalid|incorrect|unexpected|record with)", line
+            )
             if is_complaint:
                 self._complaints = [*self._complaints[-9:], " ".join(line.split())]
             is_routine = "restored log file" in line
@@ -178,7 +161,7 @@ class Recovery:
             if not wanted:
                 return Answer.NO
             await asyncio.wait([self._files.want(wanted)])
-            self._files.deliver(wanted[0], self._data / "pg_wal" / local_name)
+            await self._files.deliver(wanted[0], self._data / "pg_wal" / local_name)
         except Absent as error:
             if not is_segment(name) and name != history_name(self._catalog.history.timeline):
                 return Answer.NO

@@ -1,12 +1,13 @@
 """Puts the archive's state into replies, from memory and local files alone."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from agent.archive.backlog import Backlog, Pending
 from agent.archive.catalog import Catalog
+from agent.archive.ownership import Ownership
 from agent.archive.push import Outcomes
 from agent.archive.schedule import Schedule
 from agent.archive.survey import Surveyor, span_of, windows_of
@@ -17,6 +18,7 @@ from agent.postgres.timelines import parse_segment_name
 from agent.system.files import free_bytes
 from agent.wire.archive import ArchiveState, ArchiveStatus, BackupsReply, ListedBackup
 from agent.wire.base import rfc3339
+from agent.wire.warnings import StatusWarning, WarningCode
 
 STALL_SECONDS = 60
 # Reading the backlog takes at most a fiftieth of the agent's time, however long it is and however often asked for.
@@ -32,6 +34,7 @@ class Reporter:
         outcomes: Outcomes,
         surveyor: Surveyor | None,
         schedule: Schedule | None,
+        ownership: Ownership,
         view: Callable[[], ArchiveView],
     ) -> None:
         self._destination = destination
@@ -40,19 +43,59 @@ class Reporter:
         self._outcomes = outcomes
         self._surveyor = surveyor
         self._schedule = schedule
+        self._ownership = ownership
         self._view = view
+        self._pending = Pending()
         self._status: ArchiveStatus | None = None
         self._good_until = 0.0
 
     @property
     def _catalog(self) -> Catalog | None:
-        return self._surveyor.catalog if self._surveyor else None
+        """What another cluster's archive holds restores nothing of this one."""
+        return self._surveyor.catalog if self._surveyor and not self._ownership.problem else None
 
     def forget(self) -> None:
         self._status = None
 
-    def state(self) -> ArchiveState:
-        return self.status().state
+    def why_not_archiving(self) -> str | None:
+        """Of the WAL that is written now. Files that are stuck in the spool are no obstacle to a backup."""
+        self.status()
+        waiting = self._pending.names - self._pending.spooled
+        causes = [self._ownership.problem, *(self._outcomes.failing.get(name) for name in sorted(waiting))]
+        if waiting and self.status().state == ArchiveState.STALLED:
+            causes.append("the archive does not answer")
+        return next(filter(None, causes), None)
+
+    def _why_not_ours(self) -> str | None:
+        """Why a restore from the archive would give another cluster's data."""
+        view, catalog = self._view(), self._catalog
+        if catalog and view.is_primary and view.history and view.history.timeline < catalog.history.timeline:
+            return (
+                f"the archive holds timeline {catalog.history.timeline}, and a restore would follow it and not this "
+                f"primary's {view.history.timeline}; if this is the true primary, stop the copy that wrote it, then "
+                "set another PGPOD_ARCHIVE or run `pgpod archive adopt`"
+            )
+        return self._ownership.problem
+
+    def warnings(self) -> Iterator[StatusWarning]:
+        """From what the last status found, so that it reads memory only."""
+        catalog, pending = self._catalog, self._pending
+        if problem := self._why_not_ours():
+            yield StatusWarning(code=WarningCode.ARCHIVE_NOT_OWNED, message=problem)
+        elif catalog and self._view().is_primary and catalog.stretches() and not catalog.reaches_the_end():
+            hole = catalog.name_of(catalog.stretches()[-1].segments.stop)
+            if hole not in pending.names:
+                yield StatusWarning(
+                    code=WarningCode.ARCHIVE_HAS_HOLE,
+                    message=f"the archive lacks {hole}, so later commits cannot be restored; see whether it waits "
+                    "on a former primary, or run `pgpod backup`",
+                )
+        if stuck := sorted(pending.spooled & self._outcomes.failing.keys()):
+            yield StatusWarning(
+                code=WarningCode.ARCHIVE_SPOOL_STUCK,
+                message="WAL that this member wrote as the primary is not archived, and may exist nowhere else: "
+                + self._outcomes.failing[stuck[0]],
+            )
 
     def status(self) -> ArchiveStatus:
         started, used = time.monotonic(), time.thread_time()
@@ -71,10 +114,11 @@ class Reporter:
         is_standby = view.is_following or (not view.is_primary and (self._layout.pgdata / "standby.signal").exists())
         with suppress(OSError):
             pending = self._backlog.pending(view.segment_size, with_ready=not view.is_following)
-        outcomes.failing &= pending.names
+        self._pending, foreign = pending, self._why_not_ours()
+        outcomes.keep_only(pending.names)
         archived, failed, figures = outcomes.last_archived, outcomes.last_failed, self.figures(0)
         return ArchiveStatus(
-            state=judge(pending, outcomes, time.time(), is_standby=is_standby),
+            state=ArchiveState.FAILING if foreign else judge(pending, outcomes, time.time(), is_standby=is_standby),
             destination=self._destination,
             pending_segments=len(pending.names),
             pending_bytes=pending.size,
@@ -83,13 +127,13 @@ class Reporter:
             last_archived_time=_text(figures.last_archived_time),
             last_failed_wal=failed[0] if failed else None,
             last_failed_time=_text(figures.last_failed_time),
-            last_error=outcomes.last_error,
+            last_error=foreign or outcomes.last_error,
             missing_segments=count_missing(self._catalog, pending.names) if self._catalog else None,
             wal_volume_free_bytes=free,
             restorable_from=_text(figures.restorable_from),
             restorable_to=_text(figures.restorable_to),
             last_backup_time=_text(figures.last_backup_time),
-            last_backup_error=self._schedule.last_error if self._schedule else None,
+            last_backup_error=foreign or (self._schedule.last_error if self._schedule else None),
         )
 
     def figures(self, fetched_files: int) -> ArchiveFigures:
@@ -129,14 +173,14 @@ class Reporter:
             earlier_windows=windows[:-1],
             progress=self._schedule.progress,
             last_error=self._schedule.last_error,
-            problems=[*filter(None, [listing_error]), *(catalog.problems if catalog else ())],
+            problems=[*filter(None, [listing_error, self._why_not_ours()]), *(catalog.problems if catalog else ())],
         )
 
 
 def judge(pending: Pending, outcomes: Outcomes, now: float, *, is_standby: bool) -> ArchiveState:
     if pending.names and now - max(pending.since or now, outcomes.last_news) >= STALL_SECONDS:
         return ArchiveState.STALLED
-    if outcomes.failing & pending.names:
+    if pending.names.intersection(outcomes.failing):
         return ArchiveState.FAILING
     return ArchiveState.STANDBY if is_standby else ArchiveState.OK
 

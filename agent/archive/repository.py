@@ -3,6 +3,9 @@
 <system ID>/wal/<file name>.zst
 <system ID>/base/<backup ID>/base.tar.zst
 <system ID>/base/<backup ID>/backup.json     written last; a backup without it does not exist
+<system ID>/owner/<number>.json              the highest number names the cluster that may write here
+<system ID>/end.json                         a segment that was archived, so that the loss of the last ones shows
+<system ID>/former/<number>/<system ID>/     a former owner's archive, which an adoption moved out of the way
 """
 
 import hashlib
@@ -11,16 +14,18 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import orjson
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from agent.archive.compression import Corrupt, compress, decompress
+from agent.archive.padding import wal_length
 from agent.archive.store import CHUNK, Absent, Store
 from agent.archive.wal_files import HEADER_BYTES, WAL_FILE_NAME, is_history, is_segment, segment_fault
-from agent.postgres.timelines import History, history_name
+from agent.postgres.timelines import SEGMENT_NAME, History, history_name
 from agent.wire.archive import Backup
+from agent.wire.base import Model
 from agent.wire.errors import Trouble
 
 FORMAT = 1
@@ -30,6 +35,9 @@ _TRAILER = struct.Struct("<IIId")
 _TRAILER_START = (0x184D2A57, _TRAILER.size - 8, FORMAT)
 # A full segment may reach the disk this long after commits began to go into the next one.
 _WRITE_DELAY_SECONDS = 10
+_LARGEST_RECORD = 1 << 20
+_OWNER_NAME = re.compile(r"[0-9]{8}\.json")
+M = TypeVar("M", bound=Model)
 
 
 class Clash(Trouble):
@@ -38,6 +46,23 @@ class Clash(Trouble):
 
 class NotThatSegment(Trouble):
     """A local file does not hold what its name says."""
+
+
+class Owner(Model):
+    origin: str
+    cluster: str
+    namespace: str | None = None
+    member: str
+    """Who wrote the record."""
+    since: str
+    moving_to: str | None = Field(None, pattern=r"^[0-9]{8}$")
+    """An adoption is moving the files into this directory of `former/`."""
+    awaits_restore: bool = False
+    """The cluster is yet to be restored, and will be given this origin."""
+
+
+class _End(Model):
+    segment: str = Field(pattern=f"^{SEGMENT_NAME.pattern}$")
 
 
 class Repository:
@@ -78,12 +103,20 @@ class Repository:
             file.seek(0)
             if not self._holds_the_same(name, file):
                 raise Clash(
-                    f"{self.url}/wal/{name}.zst exists with other content, and is never overwritten; "
-                    "another copy of this cluster archives there, so give one of them another PGPOD_ARCHIVE"
+                    f"{self.url}/wal/{name}.zst exists with other content, and is never overwritten. A copy of this "
+                    "cluster wrote it, or this cluster before it was put back to an older state. Stop any copy, then "
+                    "set another PGPOD_ARCHIVE or run `pgpod archive adopt`; both keep what is archived"
                 )
         return self.closing_time(name) if is_segment(name) else None
 
+    def holds_the_same(self, path: Path) -> bool:
+        with open(path, "rb", buffering=0) as file:
+            return self._holds_the_same(path.name, file)
+
     def _holds_the_same(self, name: str, file: BinaryIO) -> bool:
+        if is_segment(name):
+            length = wal_length(file.fileno(), name)
+            return _digest(_first(length, _chunks(file))) == _digest(_first(length, self._unpacked(name)))
         if not is_history(name):
             return _digest(_chunks(file)) == _digest(self._unpacked(name))
         # The rest of a history file is remarks.
@@ -121,12 +154,49 @@ class Repository:
         *start, closed = _TRAILER.unpack(trailer.rjust(_TRAILER.size, b"\0"))
         return closed if tuple(start) == _TRAILER_START and closed else None
 
-    def history(self, timeline: int) -> History:
+    def history_text(self, timeline: int) -> str:
         name = history_name(timeline)
+        return (
+            _small(self.read_wal(name), f"{self.url}/wal/{name}.zst").decode(errors="replace") if timeline > 1 else ""
+        )
+
+    def history(self, timeline: int) -> History:
         try:
-            return History.parse(timeline, b"".join(self.read_wal(name)).decode(errors="replace"))
+            return History.parse(timeline, self.history_text(timeline))
         except ValueError as error:
-            raise Corrupt(f"{self.url}/wal/{name}.zst is corrupt: {error}") from None
+            raise Corrupt(f"{self.url}/wal/{history_name(timeline)}.zst is corrupt: {error}") from None
+
+    def recorded_end(self) -> str | None:
+        """The archive reaches at least to this segment, unless files were lost."""
+        record = self._read_record(f"{self.system_id}/end.json", _End, "the end of WAL")
+        return record.segment if record else None
+
+    def record_end(self, segment: str) -> None:
+        self.store.replace(f"{self.system_id}/end.json", _record(_End(segment=segment)))
+
+    def owner(self, *, unless_corrupt: bool = False) -> tuple[int, Owner | None]:
+        """With the number of its record; 0 if there is none."""
+        name = max(filter(_OWNER_NAME.fullmatch, self.store.files(f"{self.system_id}/owner")), default=None)
+        if name is None:
+            return 0, None
+        try:
+            return int(name[:8]), self._read_record(f"{self.system_id}/owner/{name}", Owner, "an owner")
+        except Corrupt as error:
+            if unless_corrupt:
+                return int(name[:8]), None
+            raise Corrupt(f"{error}; `pgpod archive adopt` on the owner's primary writes a new record") from None
+
+    def record_owner(self, number: int, owner: Owner) -> bool:
+        """False if someone else wrote that record first."""
+        return self.store.put_new(f"{self.system_id}/owner/{number:08d}.json", [_record(owner)])
+
+    def set_aside(self, place: str) -> str:
+        """Returns an archive of its own, which restores what this one did."""
+        root = f"{self.system_id}/former/{place}"
+        for directory in ("base", "wal"):
+            self.store.move_directory(f"{self.system_id}/{directory}", f"{root}/{self.system_id}/{directory}")
+        self.store.delete([f"{self.system_id}/end.json"])
+        return f"{self.store.url}/{root}"
 
     def wal_names(self) -> Iterator[str]:
         for stored in self.store.files(f"{self.system_id}/wal"):
@@ -166,8 +236,7 @@ class Repository:
             raise Corrupt(f"{self.store.url}/{key} is corrupt: its SHA-256 is not the one in backup.json")
 
     def complete_backup(self, backup: Backup) -> None:
-        record = orjson.dumps({"format": FORMAT, **backup.model_dump(mode="json")}, option=orjson.OPT_INDENT_2)
-        self.store.put_new(self._backup_key(backup.id, "backup.json"), [record, b"\n"])
+        self.store.put_new(self._backup_key(backup.id, "backup.json"), [_record(backup)])
 
     def backup_ids(self) -> list[str]:
         """Oldest first, the unfinished ones too."""
@@ -175,25 +244,48 @@ class Repository:
 
     def backup(self, backup_id: str) -> Backup | None:
         key = self._backup_key(backup_id, "backup.json")
+        backup = self._read_record(key, Backup, "a backup")
+        if backup and backup.id != backup_id:
+            raise Corrupt(f"{self.store.url}/{key} is corrupt: it describes the backup {backup.id}")
+        return backup
+
+    def _read_record(self, key: str, model: type[M], what: str) -> M | None:
         try:
-            record = orjson.loads(b"".join(self.store.read(key)).removeprefix(b"\xef\xbb\xbf"))
+            record = orjson.loads(_small(self.store.read(key), f"{self.store.url}/{key}").removeprefix(b"\xef\xbb\xbf"))
             if record["format"] != FORMAT:
                 raise Corrupt(
                     f"{self.store.url}/{key} has format {record['format']!r} and this pgpod reads {FORMAT}; "
                     "run the release that wrote it, or a later one"
                 )
-            backup = Backup.model_validate(record)
+            return model.model_validate(record)
         except Absent:
             return None
         except (orjson.JSONDecodeError, ValidationError, KeyError, TypeError):
-            raise Corrupt(f"{self.store.url}/{key} is corrupt: it does not describe a backup") from None
-        if backup.id != backup_id:
-            raise Corrupt(f"{self.store.url}/{key} is corrupt: it describes the backup {backup.id}")
-        return backup
+            raise Corrupt(f"{self.store.url}/{key} is corrupt: it does not describe {what}") from None
 
     def delete_backup(self, backup_id: str) -> None:
         self.store.delete([self._backup_key(backup_id, "backup.json")])
         self.store.delete_directory(f"{self.system_id}/base/{backup_id}")
+
+
+def _record(model: Model) -> bytes:
+    return orjson.dumps({"format": FORMAT, **model.model_dump(mode="json")}, option=orjson.OPT_INDENT_2) + b"\n"
+
+
+def _small(chunks: Iterable[bytes], what: str) -> bytes:
+    content = b""
+    for chunk in chunks:
+        content += chunk
+        if len(content) > _LARGEST_RECORD:
+            raise Corrupt(f"{what} is corrupt: it is larger than any file of its kind")
+    return content
+
+
+def _first(length: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Reads the rest too, since a stored file's checksum is at its end."""
+    for chunk in chunks:
+        yield chunk[: max(length, 0)]
+        length -= len(chunk)
 
 
 def _version(found: os.stat_result) -> tuple[int, int, int]:

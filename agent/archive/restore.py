@@ -8,13 +8,18 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from agent.archive.origin import new_origin, record_origin
+from agent.archive.ownership import NotOwner, Ownership
 from agent.archive.recovery import Recovery
+from agent.archive.recovery_settings import DataSettings
 from agent.archive.repository import Repository
 from agent.archive.restore_plan import plan_restore, why_not_reached
 from agent.archive.source import open_source, writes_into
+from agent.archive.store import open_store
 from agent.archive.survey import read_catalog
 from agent.archive.threads import Threads
 from agent.archive.unpack import unpack
+from agent.postgres.control_file import read_control_file
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
 from agent.settings.model import Settings
@@ -49,8 +54,9 @@ async def restore_into(
     repository = await threads.run(lambda: open_source(source), _LISTING_SECONDS)
     catalog = await threads.run(lambda: read_catalog(repository), _LISTING_SECONDS)
     attempts = plan_restore(catalog, target)
+    origin = await _choose_origin(settings, layout, repository.system_id)
     for problem in catalog.problems:
-        log.warning("passing over a backup: %s", problem)
+        log.warning("passing over a record: %s", problem)
     for attempt in attempts:
         backup = attempt.backup
         await finish_in_thread(lambda: _empty(staging, layout))
@@ -65,19 +71,46 @@ async def restore_into(
         def on_progress(share: float) -> None:
             report(f"replaying WAL to {target or 'its end'}", 0.5 + min(share, 1) / 2)
 
+        control = read_control_file(staging)
+        if control is None or control.system_id != repository.system_id:
+            raise Trouble(f"the backup {backup.id} is not of system {repository.system_id}")
+        data_settings = DataSettings(staging, programs, children)
+        parameters = await data_settings.for_recovery(control) | settings.parameters
         # ALTER SYSTEM's settings are for the source's surroundings, and may name files or a target of their own.
         altered, held = staging / "postgresql.auto.conf", staging / "postgresql.auto.conf.held"
         if altered.exists():
             altered.rename(held)
         recovery = Recovery(staging, settings, layout, programs, children, repository, catalog, attempt, on_progress)
-        if await recovery.run(target):
+        if await recovery.run(target, parameters):
             if held.exists():
                 held.rename(altered)
+            promoted = read_control_file(staging)
+            assert promoted
+            record_origin(staging / "pg_wal", promoted.timeline, origin, layout.account)
+            await data_settings.keep_needed_limits(control, layout.account)
             (staging / "postmaster.opts").unlink(missing_ok=True)
             sync_path(staging)
             return
     assert target
     raise Trouble(why_not_reached(catalog, target, attempts[0]))
+
+
+async def _choose_origin(settings: Settings, layout: Layout, system_id: str) -> str:
+    """Refuses an archive that another copy has written, before the restore has taken any time."""
+    archive = settings.archive
+    if not archive:
+        return new_origin()
+    try:
+        return await Threads(1).run(
+            lambda: Ownership(settings, layout).origin_for_restore(Repository(open_store(archive), system_id)),
+            settings.archive_command_timeout,
+        )
+    except NotOwner:
+        raise
+    except Trouble as error:
+        # The data matters more, and each push checks the owner again.
+        log.warning("restoring although PGPOD_ARCHIVE cannot be read: %s", error)
+        return new_origin()
 
 
 def _empty(staging: Path, layout: Layout) -> None:

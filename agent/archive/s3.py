@@ -18,6 +18,8 @@ _SMALLEST_PART = 5 << 20
 # S3 allows 10,000. The rest is for a database that grows while it is copied.
 _PLANNED_PARTS = 7000
 _RANGE = 8 << 20
+# The server copies an object within one request, which has a time limit.
+_LARGEST_COPY = 256 << 20
 
 
 class S3Store:
@@ -82,6 +84,10 @@ class S3Store:
         with self._worded("write", key):
             self._bucket.put(key, iter(chunks), use_multipart=True, chunk_size=part, max_concurrency=2)
 
+    def replace(self, key: str, content: bytes) -> None:
+        with self._worded("write", key):
+            self._bucket.put(key, content)
+
     def read(self, key: str) -> Iterator[bytes]:
         # In ranges, so that each request has a time limit however large the file, and is retried alone.
         with self._worded("read", key, may_be_absent=True):
@@ -116,6 +122,18 @@ class S3Store:
 
     def delete_directory(self, directory: str) -> None:
         self.delete([f"{directory}/{name}" for name in self.files(directory)])
+
+    def move_directory(self, directory: str, target: str) -> None:
+        with self._worded("list", directory):
+            sizes = {found["path"]: found["size"] for page in self._bucket.list(directory) for found in page}
+        for key, size in sizes.items():
+            copy = f"{target}{key.removeprefix(directory)}"
+            if size > _LARGEST_COPY:
+                self.put_large(copy, self.read(key), size)
+            else:
+                with self._worded("copy", key):
+                    self._bucket.copy(key, copy)
+        self.delete(sizes)
 
     def sweep(self, directory: str) -> None:
         """A put leaves nothing behind."""
@@ -158,7 +176,7 @@ def _client_options() -> "obstore.store.ClientConfig":
 
 def _cause(text: str) -> str:
     """obstore's errors run to dozens of lines, with the cause in the server's XML or at the end."""
-    if answer := re.search(r"<Code>(.*?)</Code>.*?<Message>(.*?)</Message>", text, re.DOTALL):
+    if answer := re.search(r"<Code>([^<]*)</Code>.*?<Message>([^<]*)</Message>", text := text[:4096], re.DOTALL):
         return redact(f"{answer[1]}: {answer[2]}")
     summary, _, details = text.partition("Debug source:")
     innermost = re.findall(r'(?:message|error): "([^"]+)"', details)[-1:]

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from agent.archive.backup import BackupTaker
 from agent.archive.catalog import Catalog
+from agent.archive.ownership import Ownership
 from agent.archive.repository import Repository
 from agent.archive.survey import Surveyor
 from agent.archive.threads import Threads
@@ -14,11 +15,13 @@ from agent.archive.view import ArchiveView
 from agent.archive.wal_files import is_history
 from agent.postgres.timelines import parse_segment_name
 from agent.settings.model import Settings
+from agent.settings.retention import is_slip
 from agent.settings.values import format_size
 from agent.system.log import redact
 from agent.system.waiting import Background, Backoff, explain
 from agent.wire.archive import Backup
 from agent.wire.errors import Trouble
+from agent.wire.warnings import StatusWarning, WarningCode
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ class Schedule:
         settings: Settings,
         taker: BackupTaker,
         surveyor: Surveyor,
+        ownership: Ownership,
         view: Callable[[], ArchiveView],
         is_archiving: Callable[[], bool],
     ) -> None:
@@ -44,6 +48,7 @@ class Schedule:
         self.last_error: str | None = None
         self._taker = taker
         self._surveyor = surveyor
+        self._ownership = ownership
         self._view = view
         self._is_archiving = is_archiving
         self._threads = Threads(2)
@@ -52,12 +57,25 @@ class Schedule:
         self._retries = Backoff(5, 3600)
         self._not_before = time.monotonic() + _SETTLING_SECONDS
         self._broken_since: float | None = None
+        self._is_wanted = False
 
     def on_role_change(self) -> None:
         self._not_before = time.monotonic() + _SETTLING_SECONDS
         self._retries.reset()
         if self._running and not self._view().is_primary:
             self._running.cancel()
+
+    def want_backup(self) -> None:
+        """As soon as WAL is archived, whatever the interval says."""
+        self._is_wanted, self._not_before = True, 0
+
+    def warnings(self) -> Iterator[StatusWarning]:
+        if is_slip(self.settings.backup_retention):
+            yield StatusWarning(
+                code=WarningCode.RETENTION_TOO_SHORT,
+                message=f"PGPOD_BACKUP_RETENTION is {self.settings.backup_retention:g} seconds, which looks like a "
+                "slip, so nothing is deleted; write days as in 30d, or the unit s if you mean less than an hour",
+            )
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -88,7 +106,7 @@ class Schedule:
             raise
         finally:
             self.progress = None
-        self.last_error = None
+        self.last_error, self._is_wanted = None, False
         self._retries.reset()
         log.info("backup %s is complete: %s stored", backup.id, format_size(backup.stored_bytes))
         self._tasks.start(self._expire(catalog))
@@ -96,7 +114,13 @@ class Schedule:
 
     async def _repository(self) -> Repository:
         system_id = self._view().system_id
-        return await self._threads.run(lambda: self._surveyor.repository(system_id), 60)
+
+        def open_as_owner() -> Repository:
+            repository = self._surveyor.repository(system_id)
+            self._ownership.check(repository, claim=True)
+            return repository
+
+        return await self._threads.run(open_as_owner, 60)
 
     async def tend(self) -> float | None:
         """Does what is due, and says when to look again."""
@@ -108,7 +132,6 @@ class Schedule:
             return 3
         catalog = await self._surveyor.fresh(or_recent=True)
         if not self._leads(catalog):
-            self._note_later_timeline(catalog)
             return 60
         if (wait := self._seconds_until_due(catalog)) > 0:
             await self._expire(catalog)
@@ -123,18 +146,9 @@ class Schedule:
         view = self._view()
         return view.is_primary and view.history == catalog.history
 
-    def _note_later_timeline(self, catalog: Catalog) -> None:
-        view = self._view()
-        if view.is_primary and view.history and view.history.timeline < catalog.history.timeline:
-            self.last_error = (
-                f"the archive holds timeline {catalog.history.timeline}, and a restore would follow it and not this "
-                f"primary's {view.history.timeline}; if this is the true primary, give it a new PGPOD_ARCHIVE"
-            )
-            log.error("%s", self.last_error)
-
     def _seconds_until_due(self, catalog: Catalog) -> float:
         backups = catalog.backups_on_history()
-        if not backups:
+        if not backups or self._is_wanted:
             return 0
         wait = backups[-1].started + self.settings.backup_interval - time.time()
         if catalog.reaches_the_end():
@@ -144,6 +158,8 @@ class Schedule:
         return min(wait, self._broken_since + _HOLE_SECONDS - time.monotonic())
 
     async def _expire(self, catalog: Catalog) -> None:
+        if is_slip(self.settings.backup_retention):
+            return
         backup_ids, first_needed = catalog.expired(time.time() - self.settings.backup_retention)
         has_old_wal = any(run.start < first_needed for runs in catalog.segments.values() for run in runs.ranges)
         if not (backup_ids or has_old_wal) or not self._leads(catalog):

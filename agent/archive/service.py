@@ -15,22 +15,27 @@ from agent.archive.bridge import Answer, Bridge
 from agent.archive.destinations import BuiltIn, Destination, OutsideTool
 from agent.archive.fetch import Fetcher
 from agent.archive.keeper import Keeper, Memory
+from agent.archive.ownership import Adoption, NotOwner, Ownership
 from agent.archive.push import Outcomes, Pusher
 from agent.archive.report import Reporter
 from agent.archive.schedule import Schedule
+from agent.archive.source import open_source
 from agent.archive.survey import Surveyor
+from agent.archive.threads import Threads
 from agent.archive.view import ArchiveFigures, ArchiveView
 from agent.postgres.control_file import read_control_file
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
-from agent.postgres.session import Session
-from agent.postgres.timelines import History
+from agent.postgres.session import Session, settings_databases
+from agent.postgres.timelines import History, history_name
 from agent.settings.model import Settings
+from agent.settings.retention import is_slip
 from agent.system.children import Children
 from agent.system.files import Record
 from agent.system.waiting import Bell, Chore, finish_in_thread
-from agent.wire.archive import ArchiveState, ArchiveStatus, BackupsReply
+from agent.wire.archive import ArchiveStatus, BackupsReply
 from agent.wire.errors import Code, Refusal, Trouble
+from agent.wire.warnings import StatusWarning
 
 __all__ = ["Archive", "ArchiveFigures", "ArchiveView"]
 log = logging.getLogger(__name__)
@@ -40,6 +45,8 @@ _DOWN_SECONDS = 5
 _RETRY_SECONDS = 3
 _QUICK_SECONDS = 0.3
 _ONLY_WHEN_WOKEN = 3600
+# A bucket has no rename, so setting an archive aside copies it.
+_ADOPTION_SECONDS = 86400
 _NO_BUILT_IN = "base backups need the built-in archive; set PGPOD_ARCHIVE to a directory or an s3:// URL"
 
 
@@ -61,22 +68,26 @@ class Archive:
         self._backlog = Backlog(layout)
         self._outcomes = Outcomes()
         self._memory = cache(lambda: Record(layout.state / "archive.json", Memory(), layout.account))
+        self._ownership = ownership = Ownership(settings, layout)
+        self._owner_threads = Threads(2)
         self._surveyor = self._schedule = None
         destination: Destination
         if settings.archive:
             self._surveyor = Surveyor(settings.archive, layout.account, view)
             taker = BackupTaker(settings, layout, programs, children)
-            self._schedule = Schedule(settings, taker, self._surveyor, view, self._is_archiving)
-            destination = BuiltIn(self._surveyor, view, settings.archive_command_timeout)
+            self._schedule = Schedule(settings, taker, self._surveyor, ownership, view, self._is_archiving)
+            destination = BuiltIn(self._surveyor, ownership, view, settings.archive_command_timeout)
         else:
             destination = OutsideTool(settings, layout, children, view)
         self._pusher = Pusher(destination, layout, self._backlog, self._outcomes, view)
         self._fetcher = Fetcher(destination, layout, self._backlog, view, changed)
-        session = Session(layout.run, settings.pgport, settings.postgres_user)
+        session = Session(
+            layout.run, settings.pgport, settings.postgres_user, other_databases=settings_databases(settings)
+        )
         self._keeper = Keeper(layout, session, self._backlog, self._memory, view, archives=settings.archives)
         description = destination.description if settings.archives else None
         self._reporter = Reporter(
-            description, layout, self._backlog, self._outcomes, self._surveyor, self._schedule, view
+            description, layout, self._backlog, self._outcomes, self._surveyor, self._schedule, ownership, view
         )
         self._pushes = Bridge(layout.run, "push", layout.account, Answer.NO)
         self._fetches = Bridge(layout.run, "fetch", layout.account, Answer.NO)
@@ -85,7 +96,8 @@ class Archive:
         self._backing_up = Chore("base backup", self._back_up, _ONLY_WHEN_WOKEN, longest_retry=30)
         retrying = Chore("archive retry", self._retry, _ONLY_WHEN_WOKEN)
         keeping = Chore("archive slot", self._keep, _ONLY_WHEN_WOKEN)
-        self._chores = [self._draining, self._surveying, self._backing_up, retrying, keeping]
+        self._checking_owner = Chore("archive owner", self._check_owner, _ONLY_WHEN_WOKEN, longest_retry=60)
+        self._chores = [self._draining, self._surveying, self._backing_up, self._checking_owner, retrying, keeping]
         self._pusher.on_failure = retrying.wake
         self._drain_turn = asyncio.Lock()
         self._listed = Bell()
@@ -107,11 +119,17 @@ class Archive:
         if self._restores:
             self._fetches.open()
 
-    def adopt(self, settings: Settings) -> None:
+    def apply_settings(self, settings: Settings) -> None:
         """Takes the backup interval and the retention of settings that were read again."""
         if self._schedule:
             self._schedule.settings = settings
             self._backing_up.wake()
+
+    def backup_settings(self) -> dict[str, object]:
+        """Those in force, to tell what a reload changed."""
+        settings = self._schedule.settings if self._schedule else self._settings
+        retention = settings.backup_retention
+        return {"backup_interval": settings.backup_interval, "backup_retention": (retention, is_slip(retention))}
 
     def parameters(self) -> dict[str, str]:
         parameters: dict[str, str] = {}
@@ -172,7 +190,20 @@ class Archive:
         return await self._schedule.tend() if self._schedule else None
 
     def _is_archiving(self) -> bool:
-        return self._reporter.state() == ArchiveState.OK
+        return self._reporter.why_not_archiving() is None
+
+    async def _check_owner(self) -> float | None:
+        """Pushes check for themselves. This lets the status tell before there is anything to push."""
+        view, surveyor = self._view(), self._surveyor
+        if not (surveyor and view.system_id and (view.is_primary or self._ownership.problem)):
+            return None
+        with suppress(NotOwner):
+            await self._owner_threads.run(
+                lambda: self._ownership.check(surveyor.repository(view.system_id), claim=view.is_primary),
+                self._settings.archive_command_timeout,
+            )
+        self._reporter.forget()
+        return _RETRY_SECONDS if self._ownership.problem else None
 
     async def _survey(self) -> float | None:
         if not self._surveyor or not self._view().system_id:
@@ -180,10 +211,15 @@ class Archive:
         # A role change has both cores to itself.
         if (wait := self._role_since + 1 - time.monotonic()) > 0:
             return wait
+        self._checking_owner.wake()
         catalog = await self._surveyor.fresh(or_recent=True)
         self._reporter.forget()
         self._listed.ring()
-        if missing := list(islice(catalog.missing_names(), 10_000)):
+        missing = list(islice(catalog.missing_names(), 10_000))
+        # No restore can follow a timeline without it, and a new archive begins with none.
+        if catalog.history.forks and catalog.history.timeline not in catalog.histories:
+            missing.append(history_name(catalog.history.timeline))
+        if missing and not self._ownership.problem:
             self._backing_up.wake()
             if catalog.history == self._view().history:
                 await self._keeper.offer(missing)
@@ -202,12 +238,17 @@ class Archive:
 
     async def _drain_now(self, *, with_ready: bool) -> None:
         async with self._drain_turn:
-            history = await self._newest_history()
+            history, stuck = await self._newest_history(), None
             if self._backlog.spooled():
-                await self._pusher.drain_spool(history)
+                try:
+                    await self._pusher.drain_spool(history)
+                except (Trouble, OSError) as error:
+                    stuck = error
                 self.on_parameters_changed()
             if with_ready and not self._is_being_replaced:
                 await self._pusher.drain_ready(history)
+            if stuck:
+                raise stuck
 
     async def _newest_history(self) -> History | None:
         view = self._view()
@@ -223,7 +264,7 @@ class Archive:
         self._fetcher.reset()
         control, history = read_control_file(self._layout.pgdata), self._view().history
         if self._settings.archives and control and self._backlog.ready():
-            await finish_in_thread(lambda: self._backlog.secure(control.system_id, history, control.segment_size))
+            await finish_in_thread(lambda: self._backlog.secure(control, history))
         if self._backlog.spooled():
             self.on_parameters_changed()
             self._draining.wake()
@@ -239,9 +280,10 @@ class Archive:
                 async with asyncio.timeout(seconds):
                     await self._drain_now(with_ready=with_ready)
         if self._outcomes.archived:
-            with suppress(OSError):
-                memory = self._memory()
-                memory.save(memory.value.model_copy(update={"last_archived": self._outcomes.last_archived}))
+            memory = self._memory()
+            memory.save(memory.value.model_copy(update={"last_archived": self._outcomes.last_archived}))
+            with suppress(Trouble):
+                await memory.flush(1)
 
     def status(self) -> ArchiveStatus:
         """From memory and local files."""
@@ -272,14 +314,54 @@ class Archive:
             raise Refusal(Code.NO_ARCHIVE, _NO_BUILT_IN)
         if not self._view().is_primary:
             raise Refusal(Code.NOT_READY, "only a running primary takes backups; ask the one that GET /cluster names")
-        if (state := self._reporter.state()) != ArchiveState.OK:
-            cause = self._outcomes.last_error if state == ArchiveState.FAILING else "the archive does not answer"
+        if cause := self._reporter.why_not_archiving():
             raise Refusal(Code.NOT_READY, f"a backup needs its WAL archived, so mend the archive first: {cause}")
 
     async def take_backup(self, on_progress: Callable[[float], None]) -> dict[str, Any]:
         self.check_backup_allowed()
         assert self._schedule
-        return (await self._schedule.take(on_progress)).model_dump(mode="json")
+        try:
+            return (await self._schedule.take(on_progress)).model_dump(mode="json")
+        finally:
+            self._reporter.forget()
+
+    def check_adoption_allowed(self) -> None:
+        view = self._view()
+        if not self._surveyor:
+            raise Refusal(Code.NO_ARCHIVE, "only the built-in archive has an owner, and PGPOD_ARCHIVE is not set")
+        if not self._is_running or not (view.is_primary or (self._settings.restore_from and not view.system_id)):
+            raise Refusal(
+                Code.NOT_READY,
+                "only a running primary, or an empty member that is to restore, adopts an archive; "
+                "ask the one that GET /cluster names",
+            )
+
+    async def take_ownership(self) -> dict[str, Any]:
+        self.check_adoption_allowed()
+        surveyor, system_id, source = self._surveyor, self._view().system_id, self._settings.restore_from
+        assert surveyor
+        assert self._schedule
+
+        def adopt() -> Adoption:
+            if source and not system_id:
+                return self._ownership.adopt_for_restore(surveyor.repository(open_source(source).system_id))
+            return self._ownership.adopt(surveyor.repository(system_id))
+
+        adoption = await self._owner_threads.run(adopt, _ADOPTION_SECONDS)
+        if adoption.has_changed:
+            kept = f"; what it held is now in {adoption.set_aside}" if adoption.set_aside else ""
+            log.warning("this cluster has adopted the archive %s%s", surveyor.url, kept)
+            if system_id:
+                await surveyor.fresh()
+                self._schedule.want_backup()
+        self._reporter.forget()
+        for chore in self._chores:
+            chore.wake()
+        former = adoption.former.cluster if adoption.former else None
+        return {"adopted": adoption.has_changed, "formerOwner": former, "setAside": adoption.set_aside}
+
+    def warnings(self) -> list[StatusWarning]:
+        return [*self._reporter.warnings(), *(self._schedule.warnings() if self._schedule else ())]
 
     async def backups(self) -> BackupsReply:
         """Never fails: an archive that cannot be listed is reported beside what was last seen in it."""

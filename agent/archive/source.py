@@ -42,4 +42,10 @@ def open_source(url: str) -> Repository:
         raise Trouble(f"{root} has no system {system_id}; it holds {', '.join(systems)}")
     if not system_id and len(systems) > 1:
         raise Trouble(f"{root} holds several systems; name one of {', '.join(f'{root}/{name}' for name in systems)}")
-    return Repository(store, system_id or systems[0])
+    repository = Repository(store, system_id or systems[0])
+    if (owner := repository.owner(unless_corrupt=True)[1]) and owner.moving_to:
+        raise Trouble(
+            f"{repository.url} is being adopted by the cluster {owner.cluster!r}, which moves its files to "
+            f"former/{owner.moving_to}; if that was cut short, run `pgpod archive adopt` there again"
+        )
+    return repository

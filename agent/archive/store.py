@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from agent.system.account import Account
-from agent.system.files import sync_path
+from agent.system.files import rename_durably, sync_path
 from agent.wire.errors import Trouble
 
 CHUNK = 256 << 10
@@ -32,6 +32,9 @@ class Store(Protocol):
     def put_large(self, key: str, chunks: Iterable[bytes], expected_bytes: int) -> None:
         """The same for more than fits in memory, under a key that nobody else can choose."""
 
+    def replace(self, key: str, content: bytes) -> None:
+        """Readers see the old content or the new. After a power cut it may be the old again."""
+
     def read(self, key: str) -> Iterator[bytes]: ...
 
     def tail(self, key: str, length: int) -> bytes: ...
@@ -44,6 +47,9 @@ class Store(Protocol):
     def delete(self, keys: Iterable[str]) -> None: ...
 
     def delete_directory(self, directory: str) -> None: ...
+
+    def move_directory(self, directory: str, target: str) -> None:
+        """With all below it. If it is cut short, every file is in one of the places, and it can be repeated."""
 
     def sweep(self, directory: str) -> None:
         """Removes what killed writers left behind."""
@@ -70,24 +76,13 @@ class DirectoryStore:
 
     def put_new(self, key: str, chunks: Iterable[bytes]) -> bool:
         path = self._root / key
-        temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}.new")
         with _worded("write", path):
-            self._make_directory(path.parent)
-            try:
-                with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o660), "wb") as file:
-                    self._hand_over(temporary)
-                    for chunk in chunks:
-                        file.write(chunk)
-                    file.flush()
-                    os.fsync(file.fileno())
+            with self._draft(path, chunks) as temporary:
                 try:
                     os.link(temporary, path)
                     is_new = True
                 except FileExistsError:
                     is_new = False
-            finally:
-                with suppress(OSError):
-                    temporary.unlink()
             # Also for a file that was there: its writer may have been killed just before this.
             sync_path(path.parent)
         return is_new
@@ -95,6 +90,28 @@ class DirectoryStore:
     def put_large(self, key: str, chunks: Iterable[bytes], expected_bytes: int) -> None:
         if not self.put_new(key, chunks):
             raise Trouble(f"{self._root / key} exists already")
+
+    def replace(self, key: str, content: bytes) -> None:
+        path = self._root / key
+        with _worded("write", path), self._draft(path, [content]) as temporary:
+            temporary.replace(path)
+
+    @contextmanager
+    def _draft(self, path: Path, chunks: Iterable[bytes]) -> Iterator[Path]:
+        """A synced file under a temporary name beside `path`."""
+        temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}.new")
+        self._make_directory(path.parent)
+        try:
+            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o660), "wb") as file:
+                self._hand_over(temporary)
+                for chunk in chunks:
+                    file.write(chunk)
+                file.flush()
+                os.fsync(file.fileno())
+            yield temporary
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
 
     def _make_directory(self, path: Path) -> None:
         if path in self._synced and path.is_dir():
@@ -149,6 +166,16 @@ class DirectoryStore:
         self.delete([f"{directory}/{entry.name}" for entry in self._entries(directory)])
         with _worded("delete", self._root / directory), suppress(FileNotFoundError):
             (self._root / directory).rmdir()
+
+    def move_directory(self, directory: str, target: str) -> None:
+        source, destination = self._root / directory, self._root / target
+        with _worded("move", source):
+            if source.exists() and not destination.exists():
+                self._make_directory(destination.parent)
+                rename_durably(source, destination)
+            for entry in list(self._entries(directory)):
+                if not (destination / entry.name).exists():
+                    rename_durably(source / entry.name, destination / entry.name)
 
     def sweep(self, directory: str) -> None:
         for entry in self._entries(directory):

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from agent.archive.catalog import Catalog, Runs, Stretch
 from agent.archive.compression import Corrupt
+from agent.archive.origin import INITDB, origin_of
 from agent.archive.repository import Repository
 from agent.archive.store import Store, open_store
 from agent.archive.threads import Threads
@@ -45,23 +46,40 @@ def read_catalog(
     segment_size = segment_size or (backups[-1].segment_size if backups else _USUAL_SEGMENT_SIZE)
     catalog = Catalog(segment_size, history or History(1), backups, unfinished, problems)
     numbers: defaultdict[int, array[int]] = defaultdict(lambda: array("Q"))
-    timelines = {backup.timeline for backup in backups}
+    try:
+        catalog.recorded_end = repository.recorded_end()
+    except Corrupt as error:
+        problems.append(str(error))
     for name in repository.wal_names():
         if is_segment(name):
             timeline, number = parse_segment_name(name, segment_size)
             numbers[timeline].append(number)
         elif is_history(name):
-            timelines.add(int(name[:8], 16))
+            catalog.histories.add(int(name[:8], 16))
         elif name.endswith(".partial"):
             catalog.partials.add(name)
     catalog.segments.update({timeline: Runs(found) for timeline, found in numbers.items()})
-    # A timeline whose history file is gone is an error here, and not the end of an older one.
-    if (newest := max({*timelines, *numbers}, default=1)) > catalog.history.timeline:
-        catalog.history = repository.history(newest)
+    timelines = {*catalog.histories, *numbers, *(backup.timeline for backup in backups)}
+    timelines |= {int(catalog.recorded_end[:8], 16)} if catalog.recorded_end else set()
+    if later := sorted((timeline for timeline in timelines if timeline > catalog.history.timeline), reverse=True):
+        catalog.history = _owners_history(repository, later, history)
     for stretch in catalog.stretches():
         last = catalog.name_of(stretch.segments[-1])
         catalog.closing_times[last] = repository.closing_time(last)
     return catalog
+
+
+def _owners_history(repository: Repository, newest_first: list[int], known: History | None) -> History:
+    """A copy that runs the first release ignores the owner, and may have added timelines of its own.
+
+    A timeline whose history file is gone is an error here, and not the end of an older one.
+    """
+    owner = repository.owner(unless_corrupt=True)[1]
+    for timeline in newest_first:
+        if not owner or origin_of(repository.history_text(timeline)) == owner.origin:
+            return repository.history(timeline)
+    # A cluster that has just adopted the archive has yet to add its own timeline.
+    return known or repository.history(1 if owner and owner.origin == INITDB else newest_first[0])
 
 
 def span_of(catalog: Catalog, stretch: Stretch) -> tuple[float, float]:
@@ -138,6 +156,8 @@ class Surveyor:
         return catalog
 
     def note_pushed(self, name: str, closed: float | None) -> None:
+        if is_history(name) and self.catalog:
+            self.catalog.histories.add(int(name[:8], 16))
         if not is_segment(name):
             return
         if self._pushed_meanwhile is not None:

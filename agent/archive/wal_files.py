@@ -2,12 +2,14 @@
 
 import re
 import struct
+from collections.abc import Iterator
 
 from agent.postgres.timelines import HISTORY_NAME, SEGMENT_NAME, History, parse_segment_name
 
 WAL_FILE_NAME = re.compile(r"[0-9A-F]{24}(\.partial|\.[0-9A-F]{8}\.backup)?|[0-9A-F]{8}\.history")
 _HEADER = struct.Struct("=8xQ8xQI")
 HEADER_BYTES = _HEADER.size
+PAGE_BYTES = 8192
 
 
 def is_segment(name: str) -> bool:
@@ -16,6 +18,17 @@ def is_segment(name: str) -> bool:
 
 def is_history(name: str) -> bool:
     return HISTORY_NAME.fullmatch(name) is not None
+
+
+def page_header_bytes(offset: int) -> int:
+    """A segment's first page has the longer header."""
+    return 24 if offset else 40
+
+
+def page_contents(pages: bytes, offset: int) -> Iterator[bytes]:
+    """The pages that begin at this offset of a segment, without their headers, which interrupt records."""
+    for start in range(0, len(pages), PAGE_BYTES):
+        yield pages[start + page_header_bytes(offset + start) : start + PAGE_BYTES]
 
 
 def archiving_order(name: str) -> tuple[bool, str]:

@@ -88,7 +88,7 @@ class Reloader:
         member = self._member
         async with self._turn:
             self._contents = await asyncio.to_thread(self._read_files)
-            before = member.live.config
+            before, backups_before = member.live.config, member.archive.backup_settings()
             try:
                 await self._adopt_and_apply()
             except Refusal:
@@ -99,6 +99,7 @@ class Reloader:
                 raise
             member.live.reloads += 1
             changed = _differences(before, member.live.config)
+            changed |= {key for key, _ in member.archive.backup_settings().items() - backups_before.items()}
             self._unreported |= changed
             log.info("reloaded the settings", extra={"fields": {"changed": ", ".join(sorted(changed))}})
             if not_live := self._not_live():
@@ -125,7 +126,6 @@ class Reloader:
         member.certificates.refresh()
         settings = await asyncio.to_thread(self._source.load)
         member.secrets.adopt(settings)
-        member.archive.adopt(settings)
         self._settings = settings
         config = user_config(settings)
         if config.parameters != member.live.config.parameters:
@@ -139,6 +139,7 @@ class Reloader:
                 earlier = self._unchecked_in_force()
                 self._unchecked = _UncheckedEdit(config.pg_hba, earlier.before if earlier else member.live.config)
         member.live.accept(config)
+        member.archive.apply_settings(settings)
 
     async def _check_what_was_taken_unchecked(self) -> None:
         """A bad pg_hba is withdrawn here, and then refused like any other edit."""

@@ -105,3 +105,10 @@ def _swap(one, other):
 def pgpod(*arguments, env=None):
     argv = [sys.executable, "-m", "agent", *map(str, arguments)]
     return subprocess.run(argv, env=env or {}, capture_output=True, text=True, timeout=120)
+
+
+def restored(cluster, source, name, **env):
+    """A lone member, ready."""
+    member = cluster.add(name, PGPOD_RESTORE_FROM=str(source), **env).start()
+    assert member.wait_for(phase=lambda phase: phase in ("running", "failed"))["reason"] is None
+    return member.wait_ready()

@@ -204,11 +204,15 @@ def test_a_lost_history_file_does_not_end_the_restore_on_the_old_timeline(cluste
     assert history.name in refusal(restore(cluster, archive))
 
 
-def test_a_timeline_that_archived_only_its_history_ends_at_the_fork(cluster, archive):
+def test_segments_lost_from_the_end_are_missed_but_a_timeline_that_archived_none_ends_at_the_fork(cluster, archive):
     [history] = system_directory(archive).glob("wal/*.history.zst")
-    for segment in history.parent.glob(f"{history.name[:8]}0*"):
-        segment.unlink()
-    assert numbers(restore(cluster, archive)) == "12345"
+    segments = sorted(history.parent.glob(f"{history.name[:8]}0*"))
+    segments[-1].unlink()
+    assert f"{segments[-1].stem} is missing" in refusal(restore(cluster, archive))
+    assert f"{segments[-1].stem} is missing" in pgpod("archive", "verify", archive).stderr
+    for path in (*segments[:-1], system_directory(archive) / "end.json"):
+        path.unlink()
+    assert numbers(restore(cluster, archive, name="b")) == "12345"
 
 
 def test_the_source_must_exist_and_be_one_system(cluster, archive):

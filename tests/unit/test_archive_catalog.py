@@ -210,7 +210,7 @@ def test_what_a_history_left_behind(timeline, number, expected):
 )  # fmt: skip
 def test_the_state(waiting_since, last_news, has_failed, expected):
     outcomes = Outcomes()
-    outcomes.last_news, outcomes.failing = last_news, {"file"} if has_failed else set()
+    outcomes.last_news, outcomes.failing = last_news, {"file": "a cause"} if has_failed else {}
     pending = Pending(frozenset({"file"}), SIZE, waiting_since) if waiting_since else Pending()
     assert judge(pending, outcomes, 1000, is_standby=False) == expected
 
