@@ -26,11 +26,15 @@ from agent.cluster.labels import Labels
 from agent.cluster.operations import Operations
 from agent.cluster.peers import Peers
 from agent.cluster.pledges import Pledges
+from agent.cluster.promises import Promises
+from agent.cluster.reopening import may_start_primary
 from agent.cluster.reporter import Reporter
 from agent.cluster.slots import Slots
 from agent.cluster.steward import Steward
 from agent.cluster.switchover import hand_over
+from agent.cluster.synchronous import SynchronousReplicas
 from agent.cluster.tenure import Tenure
+from agent.cluster.wal_comparison import WalComparison
 from agent.control.proxy import wait_for_proxy
 from agent.member.guidance import Source
 from agent.member.live_settings import LiveSettings, check_parameters
@@ -45,6 +49,7 @@ from agent.status import StatusMaker
 from agent.system.children import Children
 from agent.system.waiting import Background, Chore
 from agent.wire.errors import BadSettings, Trouble
+from agent.wire.join import JoinReply
 from agent.wire.peer import JoinRequest, Report
 from agent.wire.status import Phase, Status
 
@@ -93,23 +98,32 @@ class Agent:
         self._until_bootstrapped = until_bootstrapped
         self._background = background = Background()
         self._client = Client(cluster=settings.cluster, tokens=self._tokens, tls=lambda: checked.certificates.client)
-        self._loop = Loop(member, self._join, until_bootstrapped=until_bootstrapped)
+        self._loop = Loop(
+            member, self._join, lambda: may_start_primary(self._cluster), until_bootstrapped=until_bootstrapped
+        )
         self._proxy_wait: tuple[float, float | None] = time.monotonic(), None
         self._tasks: set[asyncio.Task[Any]] = set()
 
         watch, upkeep, pledges = Watch(member), Upkeep(member), Pledges(member)
         known = Known(member)
-        reporter = Reporter(member, known)
+        promises = Promises(settings.lease_duration if settings.uses_lease else None)
+        reporter = Reporter(member, known, promises)
         peers = Peers(member, known, reporter, self._client)
+        synchronous = SynchronousReplicas(member, peers)
+        reporter.synchronous_in_force = lambda: synchronous.in_force
         status = StatusMaker(member, watch, background, peers.ask)
         operations = Operations(member.layout, background, member.changed.ring, member.warnings.current)
-        tenure = Tenure(member, peers, pledges, operations, checked.kubernetes) if checked.kubernetes else None
-        self._cluster = cluster = Cluster(member, status, reporter, peers, pledges, operations, background, tenure)
-        following, slots = Following(cluster), Slots(cluster)
+        api = checked.kubernetes
+        tenure = Tenure(member, peers, promises, synchronous, operations, api) if api else None
+        self._cluster = cluster = Cluster(
+            member, status, reporter, peers, pledges, promises, synchronous, operations, background, tenure
+        )
+        comparison = WalComparison(cluster)
+        following, slots = Following(cluster, comparison), Slots(cluster)
         self._reloader = Reloader(member, watch, checked.source, upkeep.chore.wake)
         self._steward = None if tenure else Steward(cluster, following, self._client)
         self._chores: list[Chore] = [watch.chore, upkeep.chore, following.chore, slots.chore, Gossip(cluster).chore]
-        self._chores.append(member.warnings.chore)
+        self._chores += [comparison.chore, member.warnings.chore]
         if tenure:
             election = Election(cluster, tenure, following, watch)
             self._chores += [tenure.chore, election.chore, Labels(member, tenure).chore]
@@ -119,7 +133,7 @@ class Agent:
             settings, member.layout, member.programs, status=self._status, archive=member.archive, figures=self._figures
         )
         commands = Commands(cluster, following, self._reloader)
-        self._api = Api(cluster, commands, Answers(cluster, slots, upkeep), self._metrics)
+        self._api = Api(cluster, commands, Answers(cluster, slots, upkeep, comparison), self._metrics)
 
         operations.on_finished = self._metrics.observe_operation
 
@@ -129,7 +143,7 @@ class Agent:
 
     async def _join(self, primary: Source) -> Report:
         request = JoinRequest(report=self._cluster.reporter.report_from_memory())
-        return await self._cluster.peers.call(primary.address, "/peer/v1/join", request, Report, _JOIN_SECONDS)
+        return await self._cluster.peers.call(primary.address, "/peer/v1/join", request, JoinReply, _JOIN_SECONDS)
 
     async def _status(self) -> tuple[Status, bool]:
         look = await self._cluster.status.look()
@@ -147,7 +161,7 @@ class Agent:
             lease_seconds_left=seconds_left,
             lease_renewal_failures=tenure.lease.failures if tenure else 0,
             control_plane_up=tenure.lease.is_reachable if tenure else bool(self._steward and self._steward.is_up),
-            synchronous_wanted=member.settings.synchronous_replicas,
+            synchronous_wanted=member.guidance.synchronous_replicas,
             settings_valid=member.live.error is None,
             reloads=member.live.reloads,
         )

@@ -123,6 +123,7 @@ class StatusMaker:
             has_caught_up=member.has_caught_up or (sample is not None and self._watch.note_catching_up(sample)),
             seconds_cut_off=self._watch.seconds_cut_off,
             lag_bytes=self._lag(sample),
+            is_receiver_stalled=self._watch.progress.is_receiver_stalled,
         )
         not_ready = why_not_ready(serving, settings.ready_max_lag)
         reason = reason or (self._concern(sample) if sample else None) or not_ready
@@ -169,6 +170,8 @@ class StatusMaker:
             return Phase.UNRESPONSIVE, "the postmaster was stopped by a signal, and takes no new connection"
         if not sample:
             return Phase.UNRESPONSIVE, str(member.sight.error or "PostgreSQL does not answer")
+        if (stall := self._watch.progress.stall) and stall.is_hang:
+            return Phase.UNRESPONSIVE, stall.reason
         if self._watch.refuses_connections:
             return Phase.UNRESPONSIVE, "the postmaster takes no new connection"
         if free_bytes is not None and free_bytes < member.sight.segment_size:
@@ -178,13 +181,14 @@ class StatusMaker:
     def _concern(self, sample: Sample) -> str | None:
         member = self._member
         if sample.is_primary:
-            wanted = member.settings.synchronous_replicas
+            wanted = member.guidance.synchronous_replicas
             confirming = sum(sender["syncState"] in ("sync", "quorum") for sender in sample.senders)
             if confirming < wanted:
                 return f"commits wait: {confirming} of the {wanted} synchronous replicas they need are streaming"
         elif not sample.is_streaming and member.guidance.waiting:
             return member.guidance.waiting[1]
-        return None
+        stall = self._watch.progress.stall
+        return stall.reason if stall else None
 
     def _lag(self, sample: Sample | None) -> int | None:
         member = self._member

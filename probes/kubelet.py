@@ -15,6 +15,8 @@ class Serving:
     seconds_cut_off: float = 0
     """For how long a live primary has been there and no WAL has streamed from it."""
     lag_bytes: int | None = None
+    is_receiver_stalled: bool = False
+    """It is connected, and gets none of the WAL that its primary has."""
 
 
 def why_not_ready(serving: Serving, max_lag: int | None) -> str | None:
@@ -24,6 +26,8 @@ def why_not_ready(serving: Serving, max_lag: int | None) -> str | None:
         return "this replica has not caught up with a primary yet"
     if serving.seconds_cut_off > _CUT_OFF_SECONDS:
         return "this replica cannot stream from its primary, which is alive; see its log, or run `pgpod doctor`"
+    if serving.is_receiver_stalled:
+        return "this replica is connected to its primary, but no WAL arrives"
     return _why_too_far(serving.lag_bytes or 0, max_lag)
 
 

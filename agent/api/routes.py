@@ -98,5 +98,6 @@ ROUTES = (
     _peer("release", peer.ReleaseRequest, ProbeReply, "Ends that support"),
     _peer("take-over", peer.TakeOverRequest, peer.Report, "Takes the role from a primary that has shut down"),
     _peer("revoke", peer.RevokeRequest, peer.RevokeReply, "Never obeys that handover, unless it already has"),
+    _peer("compare-wal", peer.CompareWalRequest, ProbeReply, "Says whether the primary has the caller's last record"),
     _peer("confirm", peer.ConfirmRequest, ProbeReply, "Promises not to contend for the Lease"),
 )

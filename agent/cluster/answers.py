@@ -1,16 +1,17 @@
 """What this member answers when another calls under `/peer/v1/`."""
 
-import time
-
 from agent.cluster.claim import assume_role
 from agent.cluster.context import Cluster
 from agent.cluster.operations import Result, Run
+from agent.cluster.promises import knows_of_another_primary
 from agent.cluster.promotion import until_primary
 from agent.cluster.slots import Slots
+from agent.cluster.wal_comparison import WalComparison
 from agent.member.upkeep import Upkeep
 from agent.system.waiting import poll
 from agent.wire.errors import Code, Refusal, Trouble
 from agent.wire.peer import (
+    CompareWalRequest,
     ConfirmRequest,
     JoinRequest,
     PledgeRequest,
@@ -28,7 +29,8 @@ _YES = ProbeReply(ok=True)
 
 
 class Answers:
-    def __init__(self, cluster: Cluster, slots: Slots, upkeep: Upkeep) -> None:
+    def __init__(self, cluster: Cluster, slots: Slots, upkeep: Upkeep, comparison: WalComparison) -> None:
+        self._comparison = comparison
         self._cluster = cluster
         self._slots = slots
         self._upkeep = upkeep
@@ -47,18 +49,25 @@ class Answers:
         # A rewound member is consistent only past the insert position. After a WAL switch no record lies there.
         await cluster.member.sql.query("select pg_current_xact_id()")
         await self._slots.keep()
-        return await cluster.reporter.report()
+        return await self._upkeep.reply_to_joiner(await cluster.reporter.report())
 
     async def pledge(self, request: PledgeRequest) -> Report:
         cluster = self._cluster
-        other = cluster.operations.changing_roles
-        if other and other.kind in ("switchover", "handover", "takeover"):
-            raise Refusal(Code.BUSY, f"a {other.kind} is under way on {cluster.member.settings.name}; ask again")
+        self._check_no_handover()
         if cluster.tenure:
-            cluster.tenure.check_peace()
+            await cluster.tenure.check_promises()
+            self._check_no_handover()
         cluster.pledges.grant(request)
         await cluster.pledges.record()
         return await cluster.reporter.report()
+
+    def _check_no_handover(self) -> None:
+        other = self._cluster.operations.changing_roles
+        if other and other.kind in ("switchover", "handover", "takeover"):
+            raise Refusal(Code.BUSY, f"a {other.kind} is under way on {self._cluster.member.settings.name}; ask again")
+
+    async def compare_wal(self, request: CompareWalRequest) -> ProbeReply:
+        return await self._comparison.answer(request)
 
     async def release(self, request: ReleaseRequest) -> ProbeReply:
         self._cluster.pledges.release(request.claim)
@@ -68,14 +77,14 @@ class Answers:
         cluster = self._cluster
         member = cluster.member
         self._check_addressee(request.name)
-        seen = cluster.tenure.lease.seen if cluster.tenure else None
-        is_contending = cluster.operations.changing_roles or cluster.pledges.current
-        knows_better = (seen and seen.version and seen.holder != request.holder) or (
-            max(member.sight.timeline, member.intent.led_timeline) > request.timeline
+        lease = cluster.tenure.lease if cluster.tenure else None
+        is_contending = (
+            cluster.operations.changing_roles or cluster.pledges.current or (lease and lease.may_become_mine)
         )
-        if member.intent.role is Role.PRIMARY or is_contending or knows_better:
+        me, others = cluster.reporter.report_from_memory(), cluster.peers.live_reports()
+        if is_contending or knows_of_another_primary(request, me, others, lease.seen if lease else None):
             raise Refusal(Code.BUSY, f"{member.settings.name} knows of another claim to the role")
-        cluster.pledges.peace_until = max(cluster.pledges.peace_until, time.monotonic() + request.seconds)
+        cluster.promises.give(request)
         return _YES
 
     def _check_addressee(self, name: str) -> None:

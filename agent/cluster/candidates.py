@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from agent.cluster.choose import choose, why_unfit
 from agent.cluster.context import Cluster
-from agent.cluster.opening import kin_of
 from agent.cluster.peers import Round
+from agent.cluster.wal_evidence import kin_of
 from agent.wire.address import normal_address
 from agent.wire.errors import Code, Refusal
 from agent.wire.peer import Report

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from agent.cluster.opening import kin_of, unheard_claimants, word_silence
-from agent.control.lease import LeaseRecord
+from agent.cluster.opening import unheard_claimants, word_silence
+from agent.cluster.wal_evidence import end_of, kin_of, unheard_replicas
+from agent.control.lease import LeaseRecord, identity_of, name_of
 from agent.member.divergence import clashes, fork_passed, history_of, shared_end
 from agent.settings.values import format_size
 from agent.wire.errors import Code, Refusal
@@ -15,10 +16,6 @@ from agent.wire.status import Role
 _FORCE = "or accept the loss with `pgpod promote --force`"
 
 
-def identity_of(name: str, volume: str) -> str:
-    return f"{name}_{volume}"
-
-
 def why_unfit(report: Report) -> str | None:
     if report.is_terminating:
         return "it is stopping"
@@ -26,14 +23,19 @@ def why_unfit(report: Report) -> str | None:
         return "it is fenced"
     if report.holding is not Holding.USABLE or not report.is_standby or report.role is not Role.REPLICA:
         return f"it is no running replica (it is {report.phase})"
+    if report.is_diverged or report.lost_wal:
+        return "it has other WAL than the primary" if report.is_diverged else "it has lost WAL that it wrote"
     return None
 
 
 def choose(reports: Iterable[Report], eligible: Iterable[str] | None = None) -> list[Report]:
-    """The members that may take over unasked, best first. `eligible` are those that the Lease records."""
+    """The members that may take over unasked, best first. `eligible` are those that the Lease records.
+
+    Replay counts before receipt, since fetching WAL from another member is quicker than replaying a backlog.
+    """
     names = None if eligible is None else set(eligible)
     fit = (report for report in reports if report.is_candidate and not why_unfit(report))
-    ranked = sorted(fit, key=lambda report: (-report.timeline, -report.position, -report.replayed, report.name))
+    ranked = sorted(fit, key=lambda report: (-report.timeline, -report.replayed, -report.position, report.name))
     return [report for report in ranked if names is None or report.name in names]
 
 
@@ -52,7 +54,7 @@ class Terms:
     uses_lease: bool = False
     record: LeaseRecord | None = None
     synchronous: int = 0
-    """As this member's own settings have it."""
+    """How many replicas confirmed the last primary's commits."""
     max_lag: int = 0
     farewells: Mapping[str, Report] = field(default_factory=dict)
     """The last words of silent members that shut down cleanly and cannot reopen unheard, by address."""
@@ -63,8 +65,8 @@ def check_witnesses(me: Report, answers: Sequence[Report], silent: Mapping[str, 
     if terms.force:
         return
     if terms.record:
-        present = [me, *kin_of(me, answers)]
-        _check_quorum(present, terms.record, terms)
+        if not terms.record.is_final:
+            _check_quorum([me, *kin_of(me, answers)], answers, terms.record, terms)
         return
     silent = {address: why for address, why in silent.items() if address not in terms.farewells}
     if not silent:
@@ -73,21 +75,33 @@ def check_witnesses(me: Report, answers: Sequence[Report], silent: Mapping[str, 
     known = [me, *kin_of(me, answers)]
     top = max(report.timeline for report in known)
     claimed = unheard_claimants(top, [me, *answers, *terms.farewells.values()])
-    if terms.uses_lease or claimed or not any(report.led_timeline >= top for report in known):
+    has_author = any(report.led_timeline >= top and _vouches_for_its_wal(report, terms) for report in known)
+    if terms.uses_lease or claimed or not has_author:
         raise Refusal(
             Code.PRIMARY_UNREACHABLE,
             f"a silent member may be the primary, or have more WAL ({word_silence(silent)}); bring it back, {_FORCE}",
         )
 
 
-def _check_quorum(heard: Sequence[Report], record: LeaseRecord, terms: Terms) -> None:
-    """Each acknowledged commit is on W + 1 of the N members, so any N - W of them include one that has it."""
-    if record.is_final or not (record.synchronous or terms.synchronous):
+def _vouches_for_its_wal(author: Report, terms: Terms) -> bool:
+    """A former primary whose agent has restarted may be on an old copy of its volume, and not know it."""
+    return not author.lost_wal and (author.has_led is not False or not terms.synchronous)
+
+
+def _check_quorum(heard: Sequence[Report], answers: Iterable[Report], record: LeaseRecord, terms: Terms) -> None:
+    """Each acknowledged commit is on W + 1 of the N members, so any N - W of them include one that has it.
+
+    `heard` have shown their WAL. Of the other `answers`, those with no data have none to show.
+    """
+    if not (record.synchronous or terms.synchronous):
         return
-    if any(identity_of(report.name, report.volume) == record.leader for report in heard):
+    leader = next((report for report in heard if _is_leader(report, record)), None)
+    blank = [report for report in answers if report.holding is not Holding.USABLE]
+    if leader and _leader_has_everything(leader, [*heard, *blank], record):
         return
     needed = len(record.members) - record.synchronous
-    names = {report.name for report in heard} & set(record.members)
+    old_copies = {report.name for report in heard if report is leader or _is_old_copy(report, record)}
+    names = {report.name for report in heard} & set(record.members) - old_copies
     if len(names) < needed:
         missing = ", ".join(sorted(set(record.members) - names))
         raise Refusal(
@@ -95,6 +109,30 @@ def _check_quorum(heard: Sequence[Report], record: LeaseRecord, terms: Terms) ->
             f"{len(names)} of the {needed} members needed have shown their WAL, and a confirmed commit may be on "
             f"{missing} alone; bring one back, {_FORCE}",
         )
+
+
+def _is_leader(report: Report, record: LeaseRecord) -> bool:
+    return identity_of(report.name, report.volume) == record.leader
+
+
+def _leader_has_everything(leader: Report, answers: Sequence[Report], record: LeaseRecord) -> bool:
+    """Whether the last primary's volume is known to be no old copy, by its agent's memory or by its replicas."""
+    if leader.lost_wal or (leader.wal_end and end_of(leader) < (record.timeline, record.position)):
+        return False
+    if leader.has_led is not False and leader.led_timeline >= record.reserved:
+        return True
+    return not unheard_replicas(leader, answers, record.members, max(record.synchronous, 1))
+
+
+def _is_old_copy(report: Report, record: LeaseRecord) -> bool:
+    confirmed = record.flushed.get(report.name)
+    return bool(confirmed and report.wal_end and end_of(report) < (record.timeline, confirmed))
+
+
+def is_settled(me: Report, other: Report) -> bool:
+    """Whether all of the other's WAL is accounted for. One that has no more than `me` need not replay it first."""
+    is_covered = other.timeline == me.timeline and 0 < (other.wal_end or 0) <= end_of(me)[1]
+    return other.is_final or (other.is_detached and is_covered)
 
 
 def best_donor(me: Report, answers: Iterable[Report]) -> Report | None:
@@ -119,9 +157,11 @@ def check_completeness(me: Report, pledged: Sequence[Report], terms: Terms) -> N
     record = terms.record
     is_synchronous = record is not None and bool(record.synchronous or terms.synchronous)
     allowed_loss = terms.max_lag if record and not is_synchronous else 0
+    if me.lost_wal or me.is_diverged:
+        raise Refusal(Code.BEHIND, f"{me.name} cannot take over: {why_unfit(me)}; promote another member, {_FORCE}")
     for other in kin_of(me, [*pledged, *terms.farewells.values()]):
-        is_author = other.led_timeline >= me.timeline
-        if not record and is_author and not other.is_final:
+        is_author = other.led_timeline >= me.timeline and not other.lost_wal
+        if not record and is_author and not is_settled(me, other):
             raise Refusal(
                 Code.PRIMARY_UNREACHABLE,
                 f"{other.name} was the primary and cannot tell where its WAL ends (it is {other.phase}); "
@@ -136,17 +176,45 @@ def check_completeness(me: Report, pledged: Sequence[Report], terms: Terms) -> N
                 f"{me.name} cannot get; promote that member, {_FORCE}",
             )
     if record:
-        _check_quorum([report for report in (me, *kin_of(me, pledged)) if report.is_final], record, terms)
-        _check_recorded_position(me, record, 0 if record.is_final else None if is_synchronous else terms.max_lag)
+        _check_record(me, pledged, record, terms)
 
 
-def _check_recorded_position(me: Report, record: LeaseRecord, allowed_loss: int | None) -> None:
-    if allowed_loss is None or me.timeline > record.timeline:
+def _check_record(me: Report, pledged: Sequence[Report], record: LeaseRecord, terms: Terms) -> None:
+    loss = _recorded_loss(me, record)
+    if record.is_final and loss <= 0:
         return
-    shared = me.replayed if me.timeline == record.timeline else min(me.replayed, dict(record.forks).get(me.timeline, 0))
-    if (loss := record.position - shared) > allowed_loss:
+    is_synchronous = bool(record.synchronous or terms.synchronous)
+    if _is_leader(me, record):
+        # The last primary's own volume lacks nothing, unless it is an old copy. Then a replica has more.
+        is_behind = loss > 0
+    elif is_synchronous:
+        # The quorum has every acknowledged commit, even where the shutdown checkpoint reached nobody.
+        is_behind = False
+    else:
+        # After a clean stop the last primary is waited for, unless it is back without that WAL.
+        name = name_of(record.leader)
+        is_awaited = record.is_final and not any(other.name == name for other in pledged if _lacks_wal(other, record))
+        is_behind = loss > (0 if is_awaited else terms.max_lag)
+    if is_behind:
         raise Refusal(
             Code.BEHIND,
             f"the last primary had come to {format_lsn(record.position)}, {format_size(loss)} further than "
             f"{me.name}; bring it back, {_FORCE}",
         )
+    settled = [report for report in (me, *kin_of(me, pledged)) if is_settled(me, report)]
+    _check_quorum(settled, pledged, record, terms)
+
+
+def _lacks_wal(report: Report, record: LeaseRecord) -> bool:
+    is_short = report.is_final and end_of(report) < (record.timeline, record.position)
+    return report.holding is not Holding.USABLE or report.lost_wal is not None or is_short
+
+
+def _recorded_loss(me: Report, record: LeaseRecord) -> int:
+    """How much of the WAL that the Lease records this member lacks."""
+    if me.timeline > record.timeline:
+        return 0
+    end = end_of(me)[1]
+    return record.position - (
+        end if me.timeline == record.timeline else min(end, dict(record.forks).get(me.timeline, 0))
+    )

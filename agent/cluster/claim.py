@@ -10,18 +10,18 @@ import time
 import uuid
 from collections.abc import Iterable
 
-from agent.cluster.choose import Terms, best_donor, check_completeness, check_witnesses, next_timeline
+from agent.cluster.choose import Terms, best_donor, check_completeness, check_witnesses, is_settled, next_timeline
 from agent.cluster.context import Cluster
-from agent.cluster.opening import kin_of
 from agent.cluster.operations import Run
 from agent.cluster.peers import Round
 from agent.cluster.pledges import PLEDGE_SECONDS
+from agent.cluster.wal_evidence import kin_of
 from agent.control.lease import LeaseRecord
 from agent.member.state import new_mark
 from agent.postgres import wal_directory
 from agent.system.waiting import poll
 from agent.wire.errors import Code, Refusal, Trouble
-from agent.wire.peer import PledgeRequest, ReleaseRequest, Report
+from agent.wire.peer import Holding, PledgeRequest, ReleaseRequest, Report
 from agent.wire.status import Phase, Role
 
 _SETTLE_SECONDS = 20
@@ -96,12 +96,13 @@ class Claim:
         settings = cluster.member.settings
         if cluster.tenure:
             record = cluster.tenure.lease.last_record
-            return Terms(self._force, True, record, settings.synchronous_replicas, settings.failover_max_lag)
+            return Terms(self._force, True, record, cluster.synchronous.in_force, settings.failover_max_lag)
         # With an operator, or unknown to it as a candidate, a primary can reopen without a word to this member.
         would_be_asked = settings.control_plane == "none" and settings.candidate
         last = cluster.peers.last_reports(outcome.silent if would_be_asked else ())
         farewells = {to: report for to, report in last.items() if report and report.is_final and report.is_terminating}
-        return Terms(self._force, farewells={to: r for to, r in farewells.items() if r.role is Role.PRIMARY})
+        farewells = {to: report for to, report in farewells.items() if report.role is Role.PRIMARY}
+        return Terms(self._force, synchronous=cluster.synchronous.in_force, farewells=farewells)
 
     async def _gather_and_commit(self, pledge: PledgeRequest, outcome: Round) -> None:
         cluster = self._cluster
@@ -126,12 +127,13 @@ class Claim:
         terms = self._terms(outcome)
         self._judged = terms.record
         check_witnesses(me, pledged + _blank(outcome), peers.silent_candidates(outcome) | lost, terms)
-        check_completeness(me, pledged, terms)
+        check_completeness(me, pledged + _blank(outcome), terms)
 
     async def _gather(self, pledge: PledgeRequest, outcome: Round) -> tuple[Report, list[Report]]:
         """Until this member has all that can be had. The time limit counts from the last sign of progress."""
         member = self._cluster.member
-        moved_at = time.monotonic()
+        moved_at = replayed_at = time.monotonic()
+        replayed: dict[str, int] = {}
         seen: set[tuple[str, Phase, tuple[int, int], bool]] = set()
         while True:
             self._run.step("detach")
@@ -139,8 +141,11 @@ class Claim:
             # Only what is new counts, so that a member that wavers cannot keep everyone detached.
             if news := {(report.name, report.phase, report.rank, report.is_final) for report in (me, *pledged)} - seen:
                 moved_at, seen = time.monotonic(), seen | news
+            for report in (me, *pledged):
+                if report.replayed > replayed.get(report.name, 0):
+                    replayed[report.name], replayed_at = report.replayed, time.monotonic()
             stalled = time.monotonic() - moved_at
-            is_out_of_time = stalled > _SETTLE_SECONDS
+            is_out_of_time = min(stalled, time.monotonic() - replayed_at) > _SETTLE_SECONDS
             if (donor := best_donor(me, pledged)) and me.is_standby and stalled < _SETTLE_SECONDS / 4:
                 await self._fetch(donor)
             elif member.guidance.donor:
@@ -153,7 +158,7 @@ class Claim:
                     if not is_worth_waiting or is_out_of_time:
                         raise
                 else:
-                    is_ahead = any(not r.is_final or r.rank > me.rank for r in _running(pledged))
+                    is_ahead = any(not is_settled(me, r) or r.rank > me.rank for r in _running(pledged))
                     if not is_ahead or stalled > _BYSTANDER_SECONDS:
                         return me, pledged
             elif is_out_of_time or member.failure or member.is_terminating:
@@ -191,9 +196,6 @@ class Claim:
                 return None
             return report
 
-        sample = cluster.member.sight.sample
-        if sample and sample.is_paused:
-            await cluster.member.sql.query("select pg_wal_replay_resume()")
         replies = await asyncio.gather(*(ask(name, address) for name, address in self._asked.items()))
         for refusal in (reply for reply in replies if isinstance(reply, Refusal)):
             raise refusal
@@ -217,7 +219,7 @@ def _names(reports: Iterable[Report]) -> set[str]:
 
 
 def _blank(outcome: Round) -> list[Report]:
-    return [report for report in outcome.answers.values() if not report.timeline]
+    return [report for report in outcome.answers.values() if report.holding is not Holding.USABLE]
 
 
 def _running(reports: Iterable[Report]) -> list[Report]:

@@ -194,7 +194,10 @@ class Commands:
             run.step("ask")
             await self._cluster.peers.ask()
             self._following.review()
-            member.intend(self._admit("unfence", request))
+            intent = self._admit("unfence", request)
+            # A fence is when people work on the files.
+            member.sight.forget_wal_end()
+            member.intend(intent)
             run.accept()
             run.step("start")
             await self._until_running()

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from agent.cluster.operations import Operations
 from agent.cluster.peers import Peers
 from agent.cluster.pledges import Pledges
+from agent.cluster.promises import Promises
 from agent.cluster.reporter import Reporter
+from agent.cluster.synchronous import SynchronousReplicas
 from agent.cluster.tenure import Tenure
 from agent.member.state import Member
 from agent.status import StatusMaker
@@ -19,6 +21,8 @@ class Cluster:
     reporter: Reporter
     peers: Peers
     pledges: Pledges
+    promises: Promises
+    synchronous: SynchronousReplicas
     operations: Operations
     background: Background
     tenure: Tenure | None

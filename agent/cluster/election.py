@@ -9,28 +9,35 @@ from agent.cluster.choose import choose
 from agent.cluster.claim import Claim
 from agent.cluster.context import Cluster
 from agent.cluster.following import Following
-from agent.cluster.opening import kin_of, why_not_found, why_not_reopen
+from agent.cluster.opening import why_namesake_may_write, why_not_found, why_not_reopen
 from agent.cluster.operations import Result, Run
 from agent.cluster.peers import Round
 from agent.cluster.promotion import until_primary
+from agent.cluster.reopening import step_down_if_wal_is_lost
 from agent.cluster.settling import settle_forgotten_handover
 from agent.cluster.tenure import Tenure
+from agent.cluster.wal_evidence import kin_of, unheard_replicas
 from agent.control.kubernetes import ApiError
-from agent.control.lease import Outbid, Sighting
+from agent.control.lease import LeaseRecord, Outbid, Sighting
 from agent.control.pods import CLUSTER_LABEL
 from agent.member.watch import Watch
 from agent.postgres.data_directory import is_standby
 from agent.system.waiting import Chore
 from agent.wire.errors import Code, Refusal
-from agent.wire.peer import Holding
+from agent.wire.peer import Holding, Report
 from agent.wire.status import Phase, Role
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.5
 _ASK_SECONDS = 0.5
 _PREFERENCE_SECONDS = 2
-_CRASHES_THAT_DISQUALIFY = 4
-_SHAME_DURATIONS = 2
+_FAILED_STARTS_THAT_DISQUALIFY = 4
+_LEASE_PERIODS_INELIGIBLE_AFTER_RESIGNING = 2
+_HELD = "the Lease is missing or another's, and counts as held for one duration"
+_NAMESAKE = (
+    "another run of this member holds the Lease, and is waited for until the Lease runs out; "
+    "if this lasts, two agents run under one name on copies of one volume, so stop this one"
+)
 
 
 class Election:
@@ -48,7 +55,8 @@ class Election:
         cluster, tenure = self._cluster, self._tenure
         member, seen = cluster.member, tenure.lease.seen
         return (
-            (member.intent.role, member.intent.handover, member.crashes_in_a_row, member.sight.sample is None),
+            (member.intent.role, member.intent.handover, member.failed_starts, member.sight.sample is None),
+            (member.sight.is_wal_end_due, [report.wal_end == 0 for report in cluster.peers.live_reports()]),
             (seen and (seen.holder, seen.version is None), tenure.lease.error, tenure.pods.by_name),
             (tenure.ignores_silence, len(cluster.peers.live())),
         )
@@ -156,15 +164,16 @@ class Election:
             return self._wait(reason)
         if not member.settings.candidate:
             return self._wait("this member is no candidate, and waits for another to found the cluster")
+        if member.intent.is_fenced:
+            return _RETRY_SECONDS
         if not member.guidance.primary and me.holding is Holding.EMPTY:
-            before = member.intent
-            member.intend(before.but(role=Role.PRIMARY, upstream=None))
+            member.intend(member.intent.but(role=Role.PRIMARY, upstream=None))
             try:
                 await tenure.open(seen.version, None)
                 tenure.begin()
             finally:
                 if not tenure.is_in_office:
-                    member.intend(before.following(None))
+                    member.intend(member.intent.following(None))
         return _RETRY_SECONDS
 
     async def _consider_opening(self, seen: Sighting) -> float | None:
@@ -175,9 +184,10 @@ class Election:
             member.intend(member.intent.following(None))
             return 0
         if not lease.is_mine and (left := lease.seconds_until_free()):
-            self._wait("the Lease is missing or another's, and counts as held for one duration")
+            self._wait(_NAMESAKE if lease.is_a_namesakes else _HELD)
             return min(left, _RETRY_SECONDS)
-        tenure.check_peace()
+        if not lease.is_mine:
+            await tenure.check_promises()
         if was_mine:
             outcome = await cluster.peers.ask(timeout=_ASK_SECONDS)
             self._following.review()
@@ -186,9 +196,13 @@ class Election:
         silent = {} if was_mine or tenure.ignores_silence else outcome.silent
         # One that also intends to be the primary steps down when it sees whose the Lease is.
         answers = [other for other in outcome.answers.values() if other.may_write or not was_mine or other.is_standby]
-        if member.intent.role is Role.REPLICA:
+        if member.intent.role is Role.REPLICA or step_down_if_wal_is_lost(cluster, outcome.answers.values()):
             return 0
-        if reason := why_not_reopen(cluster.reporter.report_from_memory(), answers, silent):
+        me = cluster.reporter.report_from_memory()
+        unheard = [] if tenure.ignores_silence else self._unheard_replicas(me, outcome, seen.record)
+        if reason := why_namesake_may_write(me, outcome.answers.values()) or why_not_reopen(
+            me, answers, silent, unheard
+        ):
             return self._wait(reason)
         member.intend(member.intent.but(role=Role.PRIMARY, upstream=None))
         await tenure.open(seen.version, seen.record)
@@ -196,19 +210,38 @@ class Election:
             tenure.begin()
         return None
 
+    def _unheard_replicas(self, me: Report, outcome: Round, record: LeaseRecord | None) -> list[str]:
+        # A final position that this member has reached, or this run's own memory, shows that nothing is missing.
+        if me.has_led or (record and record.is_final and record.leader == self._tenure.lease.identity):
+            return []
+        replicas = record.members if record else tuple(self._tenure.pods.by_name or ())
+        synchronous = max(record.synchronous if record else 0, min(self._cluster.synchronous.in_force, 1))
+        return unheard_replicas(me, outcome.answers.values(), replicas, synchronous)
+
+    def _why_unable_to_serve(self) -> str | None:
+        """Never a full disk, since the replicas' would fill the same way."""
+        member, watch, duration = self._cluster.member, self._watch, self._tenure.lease.duration
+        if member.is_disk_full:
+            return None
+        if time.monotonic() - (watch.unresponsive_since or math.inf) > duration:
+            return "PostgreSQL hangs"
+        if watch.progress.stall and time.monotonic() - (watch.progress.hang_since or math.inf) > duration:
+            return watch.progress.stall.reason
+        # A server that came up after those failures, and is being restarted on purpose, has recovered.
+        has_recovered = member.postmaster.is_ready or (member.postmaster.is_stopping and member.postmaster.was_ready)
+        if member.failed_starts >= _FAILED_STARTS_THAT_DISQUALIFY and not (has_recovered and member.postmaster.child):
+            return f"PostgreSQL keeps crashing, or cannot be started ({member.failure or 'see its log'})"
+        return None
+
     def _resign_if_unfit(self) -> None:
-        """Not for a full disk, since the replicas' would fill the same way."""
         cluster, tenure = self._cluster, self._tenure
-        member, duration = cluster.member, tenure.lease.duration
-        hangs = time.monotonic() - (self._watch.unresponsive_since or math.inf) > duration
-        keeps_crashing = member.crashes_in_a_row >= _CRASHES_THAT_DISQUALIFY and not member.postmaster.is_ready
-        if not (hangs or keeps_crashing) or member.is_disk_full or member.settings.failover != "automatic":
+        if cluster.member.settings.failover != "automatic" or not (reason := self._why_unable_to_serve()):
             return
         record = tenure.lease.last_record
         others = kin_of(cluster.reporter.report_from_memory(), cluster.peers.live_reports())
         if record and choose(others, record.members) and not tenure.lease.error:
-            log.error("giving up the role, since PostgreSQL %s", "hangs" if hangs else "keeps crashing")
-            self._sits_out_until = time.monotonic() + duration * _SHAME_DURATIONS
+            log.error("giving up the role, since %s", reason)
+            self._sits_out_until = time.monotonic() + tenure.lease.duration * _LEASE_PERIODS_INELIGIBLE_AFTER_RESIGNING
             tenure.resign()
 
     async def _consider_failover(self) -> float | None:

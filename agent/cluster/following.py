@@ -4,17 +4,25 @@ import logging
 
 from agent.cluster.context import Cluster
 from agent.cluster.opening import superseded_by, word_silence
+from agent.cluster.wal_comparison import WalComparison
 from agent.member.divergence import clashes, history_of
 from agent.member.guidance import Source
 from agent.system.waiting import Chore
+from agent.wire.lsn import format_lsn
 from agent.wire.peer import Holding, Report
 from agent.wire.status import Phase, Role
 
 log = logging.getLogger(__name__)
+_DIVERGED = (
+    "this replica has WAL that its primary lacks, on the same timeline, so it may hold the only copy of some commits; "
+    "copy what you need from it, then run `pgpod reinit`, which sets its data aside; "
+    "or, to keep this data instead, demote the primary and run `pgpod promote --force` here"
+)
 
 
 class Following:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, comparison: WalComparison) -> None:
+        self._comparison = comparison
         self._cluster = cluster
         self.system_id_on_record: str | None = None
         """The control plane's."""
@@ -33,19 +41,31 @@ class Following:
             return
         if member.sight.system_id and not member.intent.system_id and not member.intent.reinit:
             member.intend(member.intent.but(system_id=member.sight.system_id))
-        if not cluster.tenure:
-            member.guide(voters=tuple(known.name for known in peers.known.members if known.is_candidate))
+        # This also retries an intent that could not be written.
+        member.intend(member.intent.but(is_diverged=member.intent.is_diverged and member.sight.control is not None))
         me, others = cluster.reporter.report_from_memory(), peers.live_reports()
+        if member.intent.role is Role.PRIMARY and me.holding is Holding.EMPTY and member.intent.system_id:
+            log.error("stepping down, since PGDATA is empty and held cluster %s", member.intent.system_id)
+            member.intend(member.intent.following(None))
         if member.intent.role is Role.PRIMARY and (later := superseded_by(me, others)):
             log.log(logging.WARNING if me.may_write else logging.INFO, "stepping down for %s", later.name)
             member.intend(member.intent.following(peers.source(later).address))
         if member.intent.role is Role.PRIMARY:
             member.primary_report = None
             member.guide(upstream=None, primary=None)
+        elif member.intent.is_diverged and not member.intent.reinit:
+            member.primary_report = None
+            member.guide(upstream=None, primary=None)
+            member.wait_for(Phase.FAILED, _DIVERGED)
         elif primary := self._live_primary(me, others):
             self._follow(me, primary, others)
         else:
             self._go_without(me, others)
+        if cluster.tenure:
+            cluster.tenure.review_synchronous_replicas()
+        else:
+            member.guide(voters=tuple(known.name for known in peers.known.members if known.is_candidate))
+            cluster.synchronous.review(None, holds_lease=False)
 
     def _is_ours(self, me: Report, other: Report) -> bool:
         own = None if self._cluster.member.intent.reinit else me.system_id
@@ -74,7 +94,8 @@ class Following:
         member.primary_report, member.primary_heard_at = primary, peers.live()[primary.name].heard_at
         if (pledge := cluster.pledges.current) and primary.timeline >= pledge.timeline:
             cluster.pledges.end()
-        member.guide(upstream=None if does_clash else relay or leader, primary=leader)
+        must_wait = does_clash or self._comparison.must_wait(primary)
+        member.guide(upstream=None if must_wait else relay or leader, primary=leader)
         if member.guidance.may_start:
             member.guide(waiting=None)
 
@@ -110,7 +131,17 @@ class Following:
                 "followed; correct the addresses, or run `pgpod reinit` to set this data aside and clone that cluster",
             )
         elif member.intent.role is Role.REPLICA and member.guidance.may_start:
-            member.wait_for(Phase.WAITING_FOR_PEERS, self.leaderless_reason or self._word_absence())
+            member.wait_for(
+                Phase.WAITING_FOR_PEERS, self._word_loss() + (self.leaderless_reason or self._word_absence())
+            )
+
+    def _word_loss(self) -> str:
+        if not (lost := self._cluster.member.lost_wal):
+            return ""
+        return (
+            f"this former primary lacks WAL that it wrote up to {format_lsn(lost[1])}, so it takes no writes until a "
+            "replica has taken over, or `pgpod promote --force` accepts the loss: "
+        )
 
     def _word_absence(self) -> str:
         peers = self._cluster.peers

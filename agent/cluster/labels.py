@@ -20,10 +20,14 @@ class Labels:
         return member.intent.role is Role.PRIMARY and member.has_consent and self._tenure.lease.is_mine
 
     def _circumstances(self) -> object:
-        return self._is_leading(), self._tenure.pods.by_name
+        lease = self._tenure.lease
+        return self._is_leading(), self._tenure.pods.by_name, lease.is_a_namesakes, lease.seen is None
 
     async def _label(self) -> None:
         settings, pods = self._member.settings, self._tenure.pods
+        # The Pod of this name is then the other agent's, and Services must go on leading there.
+        if self._tenure.lease.is_a_namesakes or not self._tenure.lease.seen:
+            return
         by_name = pods.by_name or {}
         role = Role.PRIMARY if self._is_leading() else Role.REPLICA
         # A primary that is cut off cannot take its own label away.

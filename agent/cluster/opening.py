@@ -5,15 +5,9 @@ Each `why_not` function returns None for yes.
 
 from collections.abc import Collection, Iterable, Mapping
 
+from agent.cluster.wal_evidence import kin_of
 from agent.wire.peer import Holding, Report
 from agent.wire.status import Role
-
-# A final position is just past the start of the shutdown checkpoint's record, which is shorter than this.
-_CHECKPOINT_BYTES = 1024
-
-
-def kin_of(me: Report, others: Iterable[Report]) -> list[Report]:
-    return [other for other in others if other.holding is Holding.USABLE and other.system_id == me.system_id]
 
 
 def word_silence(silent: Mapping[str, str]) -> str:
@@ -22,8 +16,12 @@ def word_silence(silent: Mapping[str, str]) -> str:
 
 def why_not_found(me: Report, answers: Iterable[Report], silent: Mapping[str, str]) -> str | None:
     for other in answers:
-        if other.holding is not Holding.EMPTY or other.system_id or other.may_write:
+        if other.holding is not Holding.EMPTY:
             return f"this member is empty and {other.name} is not, so it waits for a primary to clone; promote one"
+        if other.system_id:
+            return f"{other.name} is empty too, but once held cluster {other.system_id}, so initdb is not run"
+        if other.may_write:
+            return f"{other.name} may be running initdb, so this member waits to clone it"
     if silent:
         return f"initdb waits until every member has said that it is empty: {word_silence(silent)}"
     if me.system_id:
@@ -52,20 +50,34 @@ def unheard_claimants(timeline: int, reports: Collection[Report]) -> dict[str, s
     return {claim.by: f"it may have begun timeline {claim.timeline}" for claim in claims if claim.by not in heard}
 
 
-def why_not_reopen(me: Report, answers: Iterable[Report], silent: Mapping[str, str]) -> str | None:
-    """`silent` holds the candidates whose answer is needed and has not come."""
+def why_namesake_may_write(me: Report, answers: Iterable[Report]) -> str | None:
+    for other in answers:
+        if other.supports and other.supports[0] == me.name and other.supports[1] != me.lock_id:
+            return f"{other.name} still follows another run of {me.name}, which may be alive on a copy of this volume"
+    return None
+
+
+def why_not_reopen(
+    me: Report, answers: Iterable[Report], silent: Mapping[str, str], unheard: Collection[str] = ()
+) -> str | None:
+    """`silent` holds the candidates whose answer is needed and has not come, and `unheard` the replicas whose WAL
+    has yet to be compared with this member's."""
     answers = list(answers)
     if later := superseded_by(me, answers):
         return f"{later.name} is on the later timeline {_standing(later)[0]}, so this member will follow"
     for other in answers:
         if other.role is Role.PRIMARY and other.holding is not Holding.EMPTY:
             return f"{other.name} at {other.address} intends to be the primary too; demote one of the two"
-    for other in kin_of(me, answers):
-        if me.is_final and other.timeline == me.timeline and other.replayed > me.position + _CHECKPOINT_BYTES:
-            return f"{other.name} has WAL beyond this primary's end, so this is an older copy; promote {other.name}"
+    if me.wal_end == 0:
+        return "this former primary is finding out where its WAL ends"
     if silent:
         return (
             "this former primary stays closed until every candidate has said that it did not take over "
             f"({word_silence(silent)}); if they are gone for good, run `pgpod promote --force`"
+        )
+    if unheard:
+        return (
+            f"this former primary stays closed until it has compared its WAL with that of {', '.join(unheard)}, which "
+            "may have commits that this volume lacks; if that cannot be, run `pgpod promote --force`"
         )
     return None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from agent.member.state import Member
 from agent.wire.address import join_address, split_address
 from agent.wire.errors import Code, Refusal, Trouble
 from agent.wire.peer import Report
+from agent.wire.warnings import StatusWarning, WarningCode
 
 log = logging.getLogger(__name__)
 ASK_SECONDS = 2
@@ -63,6 +64,22 @@ class Peers:
         """The addresses that the settings or the control plane name."""
         self.may_call = False
         """Not before the proxy is ready."""
+        self._namesake: tuple[str, float] | None = None
+        member.warnings.add_source(self._warnings)
+
+    def _warnings(self) -> Iterator[StatusWarning]:
+        if self._namesake and time.monotonic() - self._namesake[1] < _LIVE_SECONDS:
+            yield StatusWarning(
+                code=WarningCode.DUPLICATE_NAME,
+                message=f"the agent at {self._namesake[0]} is also named {self._member.settings.name}; "
+                "stop one of the two, or give it its own PGPOD_NAME and an empty volume",
+            )
+        for report in self.live_reports():
+            if report.is_diverged:
+                yield StatusWarning(
+                    code=WarningCode.REPLICA_DIVERGED,
+                    message=f"{report.name} has commits that the primary lacks, and does not follow it; see its status",
+                )
 
     def addresses(self) -> list[str]:
         intent = self._member.intent
@@ -83,7 +100,11 @@ class Peers:
     def live(self) -> dict[str, Peer]:
         """By name, each under the address that it was last heard at."""
         peers = sorted((peer for peer in self._peers.values() if peer.is_live), key=lambda peer: peer.heard_at)
-        return {peer.report.name: peer for peer in peers if peer.report}
+        by_name: dict[str, Peer] = {}
+        for peer in peers:
+            if peer.report and not _is_namesake_of_primary(peer.report, by_name.get(peer.report.name, peer).report):
+                by_name[peer.report.name] = peer
+        return by_name
 
     def live_reports(self) -> list[Report]:
         return [peer.report for peer in self.live().values() if peer.report]
@@ -101,13 +122,15 @@ class Peers:
             address = aliases[0]
             endpoints.insert(0, join_address(split_address(address)[0], split_address(report.pg_address)[1]))
         unique = tuple(dict.fromkeys(endpoints))
-        return Source(report.name, address, unique, report.timeline, report.session, report.is_synchronous)
+        lock_id = report.lock_id if report.is_primary else None
+        return Source(report.name, address, unique, report.timeline, report.session, report.is_synchronous, lock_id)
 
     def hear(self, report: Report, dialled: str | None = None) -> None:
         member = self._member
         if report.session == member.session:
             return
         if report.name == member.settings.name:
+            self._namesake = report.address, time.monotonic()
             raise Refusal(Code.WRONG_MEMBER, f"two members are named {report.name}; give each its own PGPOD_NAME")
         same_member = [peer for peer in self._peers.values() if peer.is_live and _is_from(peer, report)]
         heard = self.peer(dialled or report.address)
@@ -118,7 +141,8 @@ class Peers:
             if not last or last.session != report.session or last.serial < report.serial:
                 peer.report = report
         heard.heard_at, heard.error = time.monotonic(), None
-        if report.system_id and report.system_id == member.sight.system_id:
+        is_kin = report.system_id and report.system_id == member.sight.system_id
+        if is_kin and not _is_namesake_of_primary(report, member.primary_report):
             self.known.add(report)
         member.changed.ring()
 
@@ -168,7 +192,7 @@ class Peers:
                 outcome.selves.add(peer.address)
                 self._selves.add(peer.address)
                 peer.report = None
-            else:
+            elif not _is_namesake_of_primary(report, outcome.answers.get(report.name)):
                 outcome.answers[report.name] = report
                 self._selves.discard(peer.address)
         finally:
@@ -184,6 +208,12 @@ class Peers:
         bystanders = {known.address for known in self.known.members if not known.is_candidate}
         leaders = {peer.address for peer in self._peers.values() if peer.report and peer.report.led_timeline}
         return {address: why for address, why in outcome.silent.items() if address not in bystanders - leaders}
+
+
+def _is_namesake_of_primary(report: Report, other: Report | None) -> bool:
+    """A closed copy of the primary, at another address, must not hide the real one."""
+    is_namesake = other is not None and other.name == report.name and other.address != report.address
+    return bool(is_namesake and other and other.may_write and not report.may_write)
 
 
 def _is_from(peer: Peer, report: Report) -> bool:

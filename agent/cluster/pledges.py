@@ -1,7 +1,6 @@
-"""What this member has promised to others: to support one claim to the role, or to make none."""
+"""This member's vote: to support one claim to the role, and no other, for a while."""
 
 import asyncio
-import time
 
 from agent.member.state import Member
 from agent.wire.errors import Code, Refusal, Trouble
@@ -24,8 +23,6 @@ class Pledges:
         self._reserved_before = Reservation()
         self._timer: asyncio.TimerHandle | None = None
         self.current: PledgeRequest | None = None
-        self.peace_until = 0.0
-        """This member has confirmed the Lease's holder, and must not contend before then."""
 
     def grant(self, request: PledgeRequest) -> None:
         member = self._member
@@ -66,7 +63,3 @@ class Pledges:
             self._timer.cancel()
         self.current = self._timer = None
         self._member.guide(is_detached=False, is_claiming=False, donor=None)
-
-    @property
-    def is_at_peace(self) -> bool:
-        return time.monotonic() < self.peace_until

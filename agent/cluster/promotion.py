@@ -7,9 +7,11 @@ import random
 from agent.cluster.admit import View, admit
 from agent.cluster.claim import Claim
 from agent.cluster.context import Cluster
-from agent.cluster.opening import unheard_claimants, why_not_reopen
+from agent.cluster.opening import unheard_claimants, why_namesake_may_write, why_not_reopen
 from agent.cluster.operations import Result, Run
 from agent.cluster.peers import ASK_SECONDS, Round
+from agent.cluster.reopening import step_down_if_wal_is_lost
+from agent.cluster.wal_evidence import unheard_replicas
 from agent.member.state import Member
 from agent.wire.errors import Code, Refusal, Trouble
 from agent.wire.operations import PromoteRequest
@@ -42,6 +44,8 @@ async def _claim_until_decided(cluster: Cluster, request: PromoteRequest, run: R
             uses_lease=cluster.tenure is not None,
         )
         admit("promote", request, view)
+        if request.force:
+            cluster.synchronous.disregard_members_but(outcome.answers)
         try:
             if cluster.member.intent.role is Role.REPLICA:
                 await Claim(cluster, run, force=request.force).make(outcome)
@@ -64,12 +68,21 @@ async def ask_everyone(cluster: Cluster, timeout: float = ASK_SECONDS) -> Round:
 async def _reopen(cluster: Cluster, outcome: Round, request: PromoteRequest) -> None:
     """For a former primary that is still asking. It has all of its own WAL, and needs no new timeline."""
     member = cluster.member
-    me, silent = cluster.reporter.report_from_memory(), {}
+    await member.changed.until(lambda: not member.sight.is_wal_end_due, _OPENING_SECONDS)
+    if member.intent.role is Role.REPLICA or step_down_if_wal_is_lost(cluster, outcome.answers.values()):
+        raise Refusal(Code.BUSY, "this member has become a replica meanwhile; ask again")
+    if member.intent.is_fenced:
+        raise Refusal(Code.FENCED, f"{member.settings.name} was fenced meanwhile; unfence it first")
+    me, silent, unheard = cluster.reporter.report_from_memory(), {}, []
     if not request.force and not cluster.tenure:
         claimants = unheard_claimants(me.timeline, [me, *outcome.answers.values()])
         silent = cluster.peers.silent_candidates(outcome) | claimants
-    if reason := why_not_reopen(me, outcome.answers.values(), silent):
-        raise Refusal(Code.PRIMARY_UNREACHABLE if silent else Code.PRIMARY_ALIVE, reason)
+        guidance = member.guidance
+        unheard = unheard_replicas(me, outcome.answers.values(), guidance.voters, guidance.synchronous_replicas)
+        if reason := why_namesake_may_write(me, outcome.answers.values()):
+            raise Refusal(Code.PRIMARY_ALIVE, reason)
+    if reason := why_not_reopen(me, outcome.answers.values(), silent, unheard):
+        raise Refusal(Code.PRIMARY_UNREACHABLE if silent or unheard else Code.PRIMARY_ALIVE, reason)
     if cluster.tenure:
         with cluster.tenure.ignoring_silence(request.force):
             if not await member.changed.until(lambda: member.may_write, _OPENING_SECONDS):

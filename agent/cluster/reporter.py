@@ -1,29 +1,42 @@
 """This member's account of itself, for the others."""
 
+from collections.abc import Callable
+
 from agent.cluster.known import Known
+from agent.cluster.promises import Promises
 from agent.member.state import SLOT_PREFIX, Member
 from agent.postgres import data_directory, wal_directory
+from agent.postgres.sample import Sample
+from agent.settings.safety import safety_settings
 from agent.wire.lsn import parse_lsn
 from agent.wire.peer import Holding, Report
 from agent.wire.status import Phase, Role
 
+# An idle stream carries a keepalive more often than this.
+_STREAM_SILENCE_SECONDS = 15
+
 
 class Reporter:
-    def __init__(self, member: Member, known: Known) -> None:
+    def __init__(self, member: Member, known: Known, promises: Promises) -> None:
+        self._promises = promises
+        self._safety_settings = safety_settings(member.settings)
         self._member = member
         self._known = known
         self._serial = 0
+        self.synchronous_in_force: Callable[[], int] = lambda: member.settings.synchronous_replicas
 
     async def report(self) -> Report:
         member = self._member
         is_detached = member.guidance.is_detached and not member.guidance.donor
         if is_detached and member.postmaster.is_ready and await member.sight.has_replayed_everything():
-            return self.report_from_memory(is_final=True)
+            return self.report_from_memory(is_final=True, is_detached=True)
+        if is_detached and (member.sight.has_no_receiver or not member.postmaster.child):
+            return self.report_from_memory(is_detached=True)
         if not member.postmaster.is_frozen:
             await member.sight.look()
         return self.report_from_memory()
 
-    def report_from_memory(self, *, is_final: bool = False) -> Report:
+    def report_from_memory(self, *, is_final: bool = False, is_detached: bool = False) -> Report:
         member = self._member
         settings, intent, sight = member.settings, member.intent, member.sight
         sample, place = sight.sample if member.postmaster.is_ready else None, sight.place
@@ -46,7 +59,7 @@ class Reporter:
             is_terminating=member.is_terminating,
             may_write=member.may_write,
             is_primary=sight.is_primary or (sight.is_out_of_connections and member.started_as is Role.PRIMARY),
-            is_synchronous=settings.synchronous_replicas > 0,
+            is_synchronous=member.guidance.synchronous_replicas > 0,
             is_standby=sample is not None and not sample.is_primary,
             is_streaming=sample is not None and sample.is_streaming,
             timeline=sight.timeline,
@@ -66,7 +79,24 @@ class Reporter:
             },
             members=self._known.members,
             last_archived=member.archive.status().last_archived_wal if sight.is_primary else None,
+            lock_id=member.lock_id,
+            supports=self._promises.last_given_to or self._streams_from(sample),
+            wal_end=sight.wal_end_position,
+            is_detached=is_detached,
+            has_led=sight.written is not None and sight.written[0] == intent.led_timeline,
+            lost_wal=member.lost_wal,
+            is_diverged=intent.is_diverged,
+            synchronous_setting=settings.synchronous_replicas,
+            synchronous_in_force=member.guidance.synchronous_replicas
+            if member.may_write
+            else self.synchronous_in_force(),
+            safety_settings=self._safety_settings,
         )
+
+    def _streams_from(self, sample: Sample | None) -> tuple[str, str] | None:
+        upstream = self._member.guidance.upstream
+        is_heard = sample is not None and sample.is_streaming and sample.seconds_since_message < _STREAM_SILENCE_SECONDS
+        return (upstream.name, upstream.lock_id) if upstream and upstream.lock_id and is_heard else None
 
     def _holding(self) -> Holding:
         member = self._member

@@ -5,10 +5,13 @@ import math
 import time
 
 from agent.client import Client
+from agent.cluster.choose import choose
 from agent.cluster.context import Cluster
 from agent.cluster.following import Following
-from agent.cluster.opening import unheard_claimants, why_not_found, why_not_reopen
+from agent.cluster.opening import unheard_claimants, why_namesake_may_write, why_not_found, why_not_reopen
+from agent.cluster.reopening import step_down_if_wal_is_lost
 from agent.cluster.settling import settle_forgotten_handover
+from agent.cluster.wal_evidence import kin_of, unheard_replicas
 from agent.control.operator import ask_operator
 from agent.postgres.data_directory import is_standby
 from agent.system.waiting import Chore
@@ -19,6 +22,7 @@ from agent.wire.status import Phase, Role
 log = logging.getLogger(__name__)
 _REFRESH_SECONDS = 15
 _WAITING_SECONDS = 0.5
+_PROMOTE_SECONDS = 15
 # Replicas that have lost their primary call it every second. A founder that knows no peers gives them time to.
 _LISTEN_SECONDS = 2.5
 
@@ -41,8 +45,9 @@ class Steward:
     def _circumstances(self) -> object:
         cluster = self._cluster
         intent = cluster.member.intent
-        others = [(report.session, report.role, report.holding) for report in cluster.peers.live_reports()]
-        return intent.role, intent.handover, cluster.operations.changing_roles, sorted(others, key=str)
+        others = [(r.session, r.role, r.holding, r.wal_end == 0) for r in cluster.peers.live_reports()]
+        own = intent.role, intent.handover, cluster.member.sight.is_wal_end_due
+        return own, cluster.operations.changing_roles, sorted(others, key=str)
 
     async def _decide(self) -> float | None:
         cluster = self._cluster
@@ -65,10 +70,28 @@ class Steward:
             await self._consider_founding()
         elif member.intent.role is not Role.REPLICA:
             await self._consider_opening()
+        elif member.lost_wal and not self._has_operator and member.settings.failover == "automatic":
+            await self._have_replica_take_over()
         else:
             self._following.leaderless_reason = None
             return 2 if self._has_operator else None
         return _WAITING_SECONDS
+
+    async def _have_replica_take_over(self) -> None:
+        """With no control plane, nobody else knows that this former primary will not open. The replica checks all
+        that it does for any promotion."""
+        cluster = self._cluster
+        outcome = await cluster.peers.ask()
+        others = kin_of(cluster.reporter.report_from_memory(), outcome.answers.values())
+        if not (ranked := choose(others)) or any(other.may_write for other in others):
+            self._wait(Phase.WAITING_FOR_PEERS, "no replica can take over yet")
+            return
+        request = {"member": ranked[0].name, "expectedTimeLineID": ranked[0].timeline}
+        try:
+            address = cluster.peers.source(ranked[0]).address
+            await cluster.peers.send("POST", address, "/pg/promote", request, timeout=_PROMOTE_SECONDS)
+        except Trouble as error:
+            self._wait(Phase.WAITING_FOR_PEERS, f"{ranked[0].name} was asked to: {error}")
 
     async def _hear_operator(self) -> None:
         member, peers = self._cluster.member, self._cluster.peers
@@ -145,7 +168,8 @@ class Steward:
         me = cluster.reporter.report_from_memory()
         silent = {} if self._has_operator else peers.silent_candidates(outcome)
         silent |= unheard_claimants(me.timeline, [me, *outcome.answers.values()])
-        recorded = self._following.system_id_on_record
+        answers, recorded = list(outcome.answers.values()), self._following.system_id_on_record
+        unheard = unheard_replicas(me, answers, member.guidance.voters, member.guidance.synchronous_replicas)
         if recorded not in (None, me.system_id):
             self._wait(
                 Phase.FAILED,
@@ -154,7 +178,11 @@ class Steward:
         elif not self._is_named() and (self._has_operator or member.intent.role is None):
             phase = Phase.WAITING_FOR_CONTROL_PLANE if self._has_operator else Phase.WAITING_FOR_PEERS
             self._wait(phase, f"{self._named or 'nobody'} is named as the primary, so this member stays closed")
-        elif reason := why_not_reopen(me, outcome.answers.values(), silent):
+        elif reason := why_namesake_may_write(me, answers):
+            self._wait(Phase.WAITING_FOR_PEERS, reason)
+        elif step_down_if_wal_is_lost(cluster, answers):
+            return
+        elif reason := why_not_reopen(me, answers, silent, unheard):
             self._wait(Phase.WAITING_FOR_PEERS, reason)
         else:
             member.intend(member.intent.but(role=Role.PRIMARY, upstream=None))

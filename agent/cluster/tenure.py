@@ -6,13 +6,13 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 
-from agent.cluster.choose import identity_of
 from agent.cluster.operations import Operations
 from agent.cluster.peers import Peers
-from agent.cluster.pledges import Pledges
+from agent.cluster.promises import Promises
 from agent.cluster.roster import Roster
+from agent.cluster.synchronous import SynchronousReplicas
 from agent.control.kubernetes import ApiError, KubernetesApi
-from agent.control.lease import RENEWAL_SHARE, WRITING_SHARE, Lease, LeaseRecord, Outbid
+from agent.control.lease import RENEWAL_SHARE, WRITING_SHARE, Lease, LeaseRecord, Outbid, identity_of
 from agent.control.pods import Pods
 from agent.member.state import Member
 from agent.system.waiting import Chore
@@ -22,25 +22,41 @@ from agent.wire.status import ProbeReply, Role
 
 log = logging.getLogger(__name__)
 _RELEASE_WAIT_SECONDS = 3
+_PROMISE_WAIT_SECONDS = 2
+_SHORTEST_PAUSE_SECONDS = 0.05
+
+
+def _urgent(record: LeaseRecord) -> object:
+    """What is recorded as soon as it changes, and not at the next renewal."""
+    return record.members, record.system_id, record.timeline, record.synchronous, record.synchronous_in_force
 
 
 class Tenure:
     def __init__(
-        self, member: Member, peers: Peers, pledges: Pledges, operations: Operations, api: KubernetesApi
+        self,
+        member: Member,
+        peers: Peers,
+        promises: Promises,
+        synchronous: SynchronousReplicas,
+        operations: Operations,
+        api: KubernetesApi,
     ) -> None:
         settings = member.settings
         self._member = member
         self._peers = peers
-        self._pledges = pledges
+        self._promises = promises
+        self._synchronous = synchronous
         self._operations = operations
         self._turn = asyncio.Lock()
         self._renewed_at = 0.0
         self._maybe_recorded: set[str] = set()
         self._last_news: object = None
+        self._was_in_office = False
         self.is_in_office = False
         """Whether holding the Lease means consent: not until this agent has asked the others, or was promoted."""
         self.ignores_silence = False
-        self.lease = Lease(api, settings, identity_of(settings.name, member.intent.volume), self._on_lease)
+        identity = identity_of(settings.name, member.intent.volume)
+        self.lease = Lease(api, settings, identity, member.lock_id, self._on_lease)
         self.pods = Pods(api, settings.cluster, self._on_pods)
         self._roster = Roster(member, peers, self.lease, self.pods)
         self.chore = Chore("keeping the Lease", self._keep, settings.lease_duration, settings.lease_duration / 10)
@@ -53,10 +69,14 @@ class Tenure:
         self._member.changed.ring()
 
     def _on_lease(self) -> None:
-        self._publish()
         seen = self.lease.seen
-        news = self.lease.error, seen and (seen.holder, seen.version is None), self._record().but(position=0)
-        if news != self._last_news:
+        # Whoever takes the Lease back from another run asks the members again first.
+        self.is_in_office &= not self.lease.is_a_namesakes
+        self._publish()
+        is_released_from_promise = seen is not None and self._promises.note_lease(seen)
+        record = self._record().but(position=0, flushed={})
+        news = self.lease.error, seen and (seen.holder, seen.version is None), record
+        if news != self._last_news or is_released_from_promise:
             self._last_news = news
             self._member.changed.ring()
 
@@ -69,6 +89,7 @@ class Tenure:
         newcomers = is_leading and frozenset(self._roster.present()) - set(self._record().members)
         return (
             (is_leading, self.is_in_office, member.started_as, member.sight.system_id, member.is_stopping, newcomers),
+            (is_leading and member.sight.is_primary, is_leading and self._synchronous.wanted),
             (seen and (seen.holder, seen.version is None), self._operations.changing_roles is None),
         )
 
@@ -76,7 +97,11 @@ class Tenure:
         member, lease = self._member, self.lease
         record = self._record()
         member.guide(may_only_found=record.system_id is None, voters=self._roster.voters(record))
+        self.review_synchronous_replicas()
         member.prolong(lease.held_until, lease.held_until if self.is_in_office else 0)
+
+    def review_synchronous_replicas(self) -> None:
+        self._synchronous.review(self.lease.last_record, holds_lease=self.is_in_office)
 
     def _record(self) -> LeaseRecord:
         return self.lease.last_record or LeaseRecord()
@@ -86,7 +111,7 @@ class Tenure:
         return pod is None or pod.is_terminating
 
     def begin(self) -> None:
-        self.is_in_office = True
+        self.is_in_office = self._was_in_office = True
         self._roster.reset()
         self._member.guide(waiting=None)
         self._publish()
@@ -127,14 +152,19 @@ class Tenure:
         member, lease = self._member, self.lease
         interval = lease.duration * RENEWAL_SHARE
         began = time.monotonic()
-        record = self._roster.with_progress(self._roster.with_roll(self._record()))
-        has_news = (record.members, record.system_id) != (self._record().members, self._record().system_id)
+        record = self._roster.with_roll(self._roster.with_progress(self._record()), self._synchronous.wanted)
         assert lease.seen
-        if not has_news and lease.seen.version and began - self._renewed_at < interval / 2:
-            return self._renewed_at + interval - began
+        if (
+            _urgent(record) == _urgent(self._record())
+            and lease.seen.version
+            and began - self._renewed_at < interval / 2
+        ):
+            self._publish()
+            return self._pace(self._renewed_at + interval - began)
         self._maybe_recorded |= set(record.members)
         try:
             await lease.hold(record, lease.seen.version)
+            self._roster.note_recorded()
         except Outbid:
             return 0
         except ApiError as error:
@@ -145,7 +175,16 @@ class Tenure:
         finally:
             self._publish()
         self._renewed_at, self._maybe_recorded = began, set(record.members)
-        return max(0, began + interval - time.monotonic()) if member.intent.role is Role.PRIMARY else interval
+        is_primary = member.intent.role is Role.PRIMARY
+        return self._pace(max(0, began + interval - time.monotonic())) if is_primary else interval
+
+    def _pace(self, until_renewal: float) -> float:
+        """A change of the quorum holds failovers up, so PostgreSQL is looked at more often while it is young."""
+        since = self._roster.changing_since
+        if since is None or (age := time.monotonic() - since) >= until_renewal or not self._member.sight.is_primary:
+            return until_renewal
+        self._member.server_spoke.ring()
+        return max(age / 2, _SHORTEST_PAUSE_SECONDS)
 
     async def _ask_for_confirmation(self) -> None:
         """An outage of the API server alone stops nothing, while everyone who could contend promises not to."""
@@ -158,7 +197,14 @@ class Tenure:
         timeout, asked_at = lease.duration * RENEWAL_SHARE, time.monotonic()
 
         async def ask(name: str) -> None:
-            request = ConfirmRequest(name=name, holder=lease.identity, timeline=timeline, seconds=lease.duration)
+            request = ConfirmRequest(
+                name=name,
+                holder=lease.identity,
+                timeline=timeline,
+                seconds=lease.duration,
+                lock_id=member.lock_id,
+                lease_version=lease.seen and lease.seen.version,
+            )
             await self._peers.call(addresses[name], "/peer/v1/confirm", request, ProbeReply, timeout)
 
         replies = await asyncio.gather(*map(ask, names), return_exceptions=True)
@@ -170,7 +216,7 @@ class Tenure:
     async def _release(self) -> None:
         member, lease = self._member, self.lease
         record = self._record()
-        if member.sight.system_id == record.system_id and member.sight.has_shut_down_as_primary:
+        if self._has_final_position(record):
             record = self._roster.with_progress(record).but(is_final=True)
         assert lease.seen
         if lease.seen.version:
@@ -179,6 +225,14 @@ class Tenure:
                 log.info("released the Lease")
         self._publish()
 
+    def _has_final_position(self, record: LeaseRecord) -> bool:
+        """An old copy of the volume may have shut down cleanly too, but it never passed the checks for opening."""
+        sight = self._member.sight
+        if not self._was_in_office or not sight.has_shut_down_as_primary or not (control := sight.control):
+            return False
+        is_whole = (control.timeline, control.checkpoint + 1) >= (record.timeline, record.position)
+        return is_whole and control.system_id == record.system_id and not self._member.lost_wal
+
     async def release_at_exit(self) -> None:
         with suppress(Trouble):
             for _ in range(2):
@@ -186,7 +240,7 @@ class Tenure:
 
     async def open(self, version: str | None, record: LeaseRecord | None) -> None:
         """For a founder, or a former primary that may open again."""
-        name, wanted = self._member.settings.name, self._member.settings.synchronous_replicas
+        name, wanted = self._member.settings.name, self._synchronous.wanted
         if record:
             record = record.but(
                 members=tuple(sorted({*record.members, name})), synchronous=min(record.synchronous, wanted)
@@ -196,13 +250,19 @@ class Tenure:
             record = LeaseRecord(members=(name,), synchronous=0 if self._member.sight.control else wanted)
         async with self._turn:
             sent = time.monotonic()
-            await self.lease.hold(self._roster.with_progress(record), version)
+            await self.lease.hold(self._roster.with_progress(record.but(synchronous_in_force=wanted)), version)
             self._renewed_at = sent
 
-    def check_peace(self) -> None:
-        seen = self.lease.seen
-        if self._pledges.is_at_peace and not (seen and seen.record and seen.record.is_released):
-            raise Refusal(Code.PRIMARY_ALIVE, "the primary was confirmed a moment ago, while the API server was away")
+    async def check_promises(self) -> None:
+        """Before this member contends or votes. The Lease's next change may end its promise, so that is waited for."""
+        promises = self._promises
+        patience = min(promises.seconds_left, _PROMISE_WAIT_SECONDS)
+        if not await self._member.changed.until(lambda: not promises.seconds_left, patience + 0.002):
+            raise Refusal(
+                Code.PRIMARY_UNREACHABLE,
+                f"{self._member.settings.name} has just started, or has confirmed the primary while the API server "
+                f"was away, and supports no other for {promises.seconds_left:.1f}s more; ask again then",
+            )
 
     async def check_claim(self, answers: Sequence[Report]) -> None:
         """Before anyone is asked to pledge. A holder that answers, and cannot write, lets go when it pledges."""
@@ -211,7 +271,6 @@ class Tenure:
             seen = await lease.read()
         except ApiError as error:
             raise Refusal(Code.PRIMARY_UNREACHABLE, f"nobody can be promoted without the Lease: {error}") from None
-        self.check_peace()
         if self._record().system_id not in (None, self._member.sight.system_id):
             raise Refusal(Code.WRONG_CLUSTER, f"the Lease is of cluster {self._record().system_id}; check the volume")
         will_let_go = any(identity_of(report.name, report.volume) == seen.holder for report in answers)
@@ -220,12 +279,13 @@ class Tenure:
                 Code.PRIMARY_UNREACHABLE,
                 f"the Lease counts as held for {left:.1f}s more, which force does not override; ask again then",
             )
+        await self.check_promises()
 
     async def take(self, timeline: int, pledged: Sequence[Report], judged: LeaseRecord | None) -> None:
         """`judged` is the record that this member was found to be complete by."""
         member, lease = self._member, self.lease
         await member.changed.until(lambda: lease.is_mine or not lease.seconds_until_free(), _RELEASE_WAIT_SECONDS)
-        self.check_peace()
+        await self.check_promises()
         if not lease.seen or (lease.seconds_until_free() and not lease.is_mine) or lease.last_record != judged:
             raise Refusal(Code.BUSY, "the Lease has changed meanwhile; ask again")
         # A holder that is cut off from the API server goes on with the confirmation of the recorded members alone.
@@ -264,6 +324,8 @@ class Tenure:
             seen = await self.lease.read()
             if seen.version and seen.record and seen.record.leader != self.lease.identity:
                 return False
+            if self.lease.is_a_namesakes and self.lease.seconds_until_free():
+                return None
             if seen.version:
                 await self.open(seen.version, seen.record)
                 self._publish()

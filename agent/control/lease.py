@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from pydantic import ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from agent.control.kubernetes import ApiError, KubernetesApi, Object
 from agent.settings.model import Settings
@@ -29,8 +29,20 @@ _ANNOTATION = "pgpod-state"
 _GRACE_AFTER_OUTAGE = 0.25
 
 
+def identity_of(name: str, volume: str) -> str:
+    """How the Lease names its holder."""
+    return f"{name}_{volume}"
+
+
+def name_of(identity: str) -> str:
+    return identity.rpartition("_")[0]
+
+
 class LeaseRecord(Model):
     """What a successor must know. Never more hopeful than what PostgreSQL does."""
+
+    # What a later release adds is kept.
+    model_config = ConfigDict(extra="allow")
 
     format: int = _FORMAT
     leader: str = ""
@@ -47,6 +59,14 @@ class LeaseRecord(Model):
     reserved: int = 0
     successor: str | None = None
     """The address that a demotion named."""
+
+    # The first release writes none of the following, and drops them.
+    lock_id: str | None = None
+    """Tells the leader from a namesake on a copy of its volume."""
+    synchronous_in_force: int | None = None
+    """How many replicas confirm a commit now. `synchronous` rises to it once they have caught up."""
+    flushed: dict[str, int] = Field(default_factory=dict)
+    """How far each replica has confirmed on this timeline. One that has less is an old copy."""
 
     def but(self, **changes: object) -> "LeaseRecord":
         return self.model_copy(update=changes)
@@ -68,7 +88,11 @@ class Sighting:
 
 
 class Lease:
-    def __init__(self, api: KubernetesApi, settings: Settings, identity: str, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, api: KubernetesApi, settings: Settings, identity: str, lock_id: str, on_change: Callable[[], None]
+    ) -> None:
+        self._lock_id = lock_id
+        self._unanswered: set[str | None] = set()
         self._api = api
         self._name = settings.cluster
         self._on_change = on_change
@@ -87,7 +111,21 @@ class Lease:
 
     @property
     def is_mine(self) -> bool:
-        return self.seen is not None and self.seen.holder == self.identity
+        """Also where an earlier run of this agent, which is surely dead, wrote it last."""
+        seen = self.seen
+        has_my_name = seen is not None and seen.holder == self.identity
+        return has_my_name and not self.is_a_namesakes
+
+    @property
+    def is_a_namesakes(self) -> bool:
+        """Held under this member's identity by a run that may be alive: on a copy of the volume, or another node."""
+        seen = self.seen
+        return bool(seen and seen.holder == self.identity and seen.record and seen.record.lock_id != self._lock_id)
+
+    @property
+    def may_become_mine(self) -> bool:
+        """A write of this member's got no reply, and may have landed, or may yet."""
+        return self.seen is not None and self.seen.version in self._unanswered
 
     @property
     def is_reachable(self) -> bool:
@@ -168,16 +206,24 @@ class Lease:
         return item
 
     async def read(self) -> Sighting:
-        self._see(await self._call("GET"))
+        before = self.seen
+        self._see_reply(await self._call("GET"), before)
         assert self.seen
         return self.seen
+
+    def _see_reply(self, item: Object | None, seen_when_sent: Sighting | None) -> None:
+        """A reply can be overtaken by a later one. One that was not counts even with a lower version, as after a
+        restore of the API server."""
+        if self.seen is seen_when_sent or (item and self._is_news(item["metadata"]["resourceVersion"])):
+            self._see(item)
 
     async def hold(self, record: LeaseRecord, version: str | None) -> None:
         """Takes or renews it; makes it where `version` is None. Raises `Outbid` or `ApiError`."""
         sent = time.monotonic()
         now = rfc3339(time.time())
         spec = {"holderIdentity": self.identity, "leaseDurationSeconds": math.ceil(self.duration), "renewTime": now}
-        record = record.but(leader=self.identity, is_released=False, is_final=False, successor=None)
+        record = record.but(leader=self.identity, lock_id=self._lock_id)
+        record = record.but(is_released=False, is_final=False, successor=None)
         await self._write(spec if self.is_mine else spec | {"acquireTime": now}, record, version)
         if self.is_mine:
             self.held_until = max(self.held_until, sent + self.duration * WRITING_SHARE)
@@ -190,12 +236,13 @@ class Lease:
     async def _write(self, spec: Object, record: LeaseRecord, version: str | None) -> None:
         metadata = {"name": self._name, "annotations": {_ANNOTATION: record.model_dump_json()}}
         body = {"metadata": metadata | ({"resourceVersion": version} if version else {}), "spec": spec}
+        before, self._unanswered = self.seen, {version}
         item = await self._call("PATCH" if version else "POST", body)
+        self._unanswered = set()
         if not item:
             await self.read()
             raise Outbid("the Lease was changed by someone else")
-        if not version or self._is_news(item["metadata"]["resourceVersion"]):
-            self._see(item)
+        self._see_reply(item, before)
 
 
 def _read_record(item: Object | None) -> tuple[LeaseRecord | None, bool]:

@@ -16,6 +16,8 @@ class Source:
     timeline: int
     session: str
     is_synchronous: bool
+    lock_id: str | None = None
+    """Only of a primary."""
 
 
 @dataclass(frozen=True)
@@ -34,5 +36,7 @@ class Guidance:
     donor: Source | None = None
     """While detached, take it from this member."""
     is_claiming: bool = False
+    synchronous_replicas: int = 0
+    """How many replicas confirm a commit, if this one is or becomes the primary."""
     voters: tuple[str, ...] = ()
     """The members whose confirmation of a commit counts, if this one is or becomes the primary."""

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from agent.wire.base import Model
 from agent.wire.peer import Reservation
@@ -20,6 +20,9 @@ class Handover(Model):
 
 
 class Intent(Model):
+    # What a later release adds survives a return to this one.
+    model_config = ConfigDict(extra="allow")
+
     role: Role | None = None
     upstream: str | None = None
     chosen_on_timeline: int = 0
@@ -41,6 +44,10 @@ class Intent(Model):
     """Handovers to this member that it must never obey."""
     took_over: str | None = None
     """The last handover that it did obey."""
+    lost_wal: tuple[int, int] | None = None
+    """This data was written up to that timeline and position, and came back with less."""
+    is_diverged: bool = False
+    """This replica has other WAL than its primary on one timeline, and waits for a person."""
 
     def but(self, **changes: object) -> "Intent":
         return self.model_copy(update=changes)
@@ -51,7 +58,8 @@ class Intent(Model):
     def leading(self, timeline: int, name: str, mark: str) -> "Intent":
         lineage = dict(sorted((self.lineage | {timeline: mark}).items())[-_LINEAGE_KEPT:])
         reserved = max(self.reserved, Reservation(timeline=timeline, by=name), key=lambda held: held.timeline)
-        return self.but(role=Role.PRIMARY, upstream=None, led_timeline=timeline, lineage=lineage, reserved=reserved)
+        leading = self.but(role=Role.PRIMARY, upstream=None, led_timeline=timeline, lineage=lineage, reserved=reserved)
+        return leading.but(lost_wal=None, is_diverged=False)
 
     @property
     def wants_writes(self) -> bool:

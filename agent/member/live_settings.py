@@ -89,7 +89,7 @@ class LiveSettings:
         """A server is being started with the present settings. An edit may replace them before it is ready."""
         self._launched = self.config
 
-    def note_start(self, config: UserConfig | None = None) -> None:
+    def note_start(self) -> None:
         """The server that was launched last is ready."""
         started = _saved(self._launched or self.config)
         is_current = started == _saved(self.config)

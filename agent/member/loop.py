@@ -4,18 +4,21 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
 from typing import Any
 
 from agent.member import founding, rejoining, server_steps
-from agent.member.divergence import clashes, fork_passed
+from agent.member.divergence import clashes, fork_passed, history_of
 from agent.member.plan import Data, Facts, Rule, Server, Step, plan
 from agent.member.state import Member
 from agent.postgres import data_directory
 from agent.postgres.control_file import ClusterState
+from agent.postgres.timelines import History
 from agent.system.dead_man import DeadMan
 from agent.system.waiting import Backoff, explain, finish_in_thread, wait_for_event
 from agent.wire.errors import Trouble
+from agent.wire.peer import Report
 from agent.wire.status import Phase, Role
 
 log = logging.getLogger(__name__)
@@ -29,7 +32,15 @@ _REPLACE_DATA = (Step.FOUND, Step.CLONE, Step.SET_ASIDE, Step.FINISH_MOVING)
 
 
 class Loop:
-    def __init__(self, member: Member, join: rejoining.Join, *, until_bootstrapped: bool) -> None:
+    def __init__(
+        self,
+        member: Member,
+        join: rejoining.Join,
+        may_start_primary: Callable[[], Awaitable[bool]],
+        *,
+        until_bootstrapped: bool,
+    ) -> None:
+        self._may_start_primary = may_start_primary
         self._member = member
         self._join = join
         self._until_bootstrapped = until_bootstrapped
@@ -89,8 +100,10 @@ class Loop:
 
     def _is_still_wanted(self, leads: bool) -> bool:
         member = self._member
-        if self._step in (Step.FOUND, Step.PROMOTE):
+        if self._step in (Step.FOUND, Step.PROMOTE, Step.START_PRIMARY):
             return leads
+        if self._step is Step.FIND_WAL_END:
+            return not member.is_stopping
         if self._step is Step.CLONE or (self._step is Step.REWIND and not member.intent.is_rewinding):
             primary = member.guidance.primary
             has_moved = primary is not None and (primary.name, primary.timeline) != self._copying_from
@@ -119,6 +132,7 @@ class Loop:
             has_live_primary=member.guidance.primary is not None,
             is_stopping=member.is_stopping,
             wants_restart=member.wants_restart,
+            is_wal_end_due=member.sight.is_wal_end_due,
         )
 
     def _server(self) -> Server:
@@ -151,7 +165,18 @@ class Loop:
             member.beyond_repair = f"two promotions made different timelines of one number ({place.history.timeline})"
         elif is_past_fork and self._server() is Server.RECOVERING and member.has_asked_for_wal:
             member.beyond_repair = "it needs WAL of an abandoned timeline to become consistent"
+        elif self._may_hold_lost_changes(place.history, primary):
+            member.beyond_repair = "it has lost WAL, and its files may hold changes that the primary never had"
         return Data.BEYOND_REPAIR if member.beyond_repair else Data.DIVERGED if is_past_fork else Data.OURS
+
+    def _may_hold_lost_changes(self, own: History, primary: Report) -> bool:
+        """Its files may be ahead of what is left of its WAL, and pg_rewind undoes only what the WAL shows."""
+        lost, end, control = self._member.lost_wal, self._member.sight.wal_end, self._member.sight.control
+        if not lost or lost[0] != own.timeline:
+            return False
+        fork = own.parting_point(history_of(primary))
+        has_lost_checkpoint = end is not None and control is not None and end.position <= control.checkpoint
+        return has_lost_checkpoint or (fork is not None and fork < lost[1])
 
     def _attempt(self, step: Step) -> object:
         """A step that failed is tried again at once when its circumstances change."""
@@ -197,7 +222,7 @@ class Loop:
         self._copying_from = primary and (primary.name, primary.timeline)
         self._step, self._rendered, began = step, None, time.monotonic()
         log.debug("%s, since %s", step.name.lower(), rule.why)
-        if step not in _STARTS or not member.crashes_in_a_row:
+        if step is not Step.FIND_WAL_END and (step not in _STARTS or not member.crashes_in_a_row):
             member.failure = None
         task = self._task = asyncio.create_task(self._work(rule, facts))
         while not (await asyncio.wait([task], timeout=self._seconds_until(member.guidance.writes_until)))[0]:
@@ -212,6 +237,7 @@ class Loop:
             if self._until_bootstrapped and step is Step.FOUND:
                 raise Trouble(member.failure)
             log.error("%s", member.failure)
+            member.note_failed_start()
             # A clone that fails late must not keep the primary copying without pause.
             longest = math.inf if step is Step.FOUND else max(_RETRY_SECONDS, time.monotonic() - began)
             pause = min(self._backoff.next_delay(), longest)
@@ -221,7 +247,7 @@ class Loop:
             self._retry = self._attempt(step), time.monotonic() + pause
         elif step is Step.STOP:
             self._pace_restart()
-        else:
+        elif step is not Step.FIND_WAL_END:
             self._backoff.reset()
         member.changed.ring()
 
@@ -229,10 +255,11 @@ class Loop:
         member = self._member
         if member.failure and member.crashes_in_a_row > 1:
             delay = min(0.25 * 2 ** min(member.crashes_in_a_row - 2, 10), 3 if member.is_disk_full else 30)
-            self._retry = self._attempt(plan(member.intent, self._facts()).step), time.monotonic() + delay
+            following = plan(member.intent, replace(self._facts(), is_wal_end_due=False))
+            self._retry = self._attempt(following.step), time.monotonic() + delay
 
     async def _work(self, rule: Rule, facts: Facts) -> None:
-        if rule.step is not Step.STOP:
+        if rule.step not in (Step.STOP, Step.FIND_WAL_END):
             await self._member.record_intent()
         # Armed first, and checked again: the loop's decision may be older than it thinks.
         self._guard()
@@ -250,11 +277,13 @@ class Loop:
             return finish_in_thread(lambda: data_directory.finish_moving(member.layout))
         if rule.step in (Step.CLONE, Step.REWIND):
             return (rejoining.clone if rule.step is Step.CLONE else rejoining.rewind)(member, self._join)
+        if rule.step is Step.START_PRIMARY:
+            return server_steps.start_primary(member, self._may_start_primary)
         return {
+            Step.FIND_WAL_END: server_steps.find_wal_end,
             Step.SET_ASIDE: rejoining.set_aside,
             Step.FOUND: founding.found,
             Step.START_STANDBY: server_steps.start_standby,
-            Step.START_PRIMARY: server_steps.start_primary,
             Step.PROMOTE: server_steps.promote,
         }[rule.step](member)
 

@@ -46,6 +46,8 @@ class Facts:
     has_live_primary: bool = False
     is_stopping: bool = False
     wants_restart: bool = False
+    is_wal_end_due: bool = False
+    """It is not known yet where the WAL on disk ends."""
 
 
 class Step(Enum):
@@ -56,6 +58,7 @@ class Step(Enum):
     FOUND = auto()
     CLONE = auto()
     REWIND = auto()
+    FIND_WAL_END = auto()
     START_STANDBY = auto()
     START_PRIMARY = auto()
     PROMOTE = auto()
@@ -92,6 +95,11 @@ RULES = (
     Rule(lambda i, f: _runs(f), Step.REST, "the server is what it should be"),
     Rule(lambda i, f: f.is_stopping, Step.REST, "the agent is about to exit"),
     Rule(lambda i, f: f.data is Data.MOVING, Step.FINISH_MOVING, "a move of the data was cut short"),
+    Rule(
+        lambda i, f: f.data is Data.OURS and f.is_wal_end_due and not i.reinit,
+        Step.FIND_WAL_END,
+        "who may open depends on where its WAL ends",
+    ),
     Rule(lambda i, f: i.is_fenced, Step.REST, "a fenced member stays down"),
     Rule(lambda i, f: not f.may_start, Step.REST, "the proxy or the control plane has yet to answer"),
     Rule(
@@ -100,7 +108,11 @@ RULES = (
         "its data must make way for a clone",
     ),
     Rule(lambda i, f: i.reinit or f.data is Data.BEYOND_REPAIR, Step.REST, "there is no primary to clone"),
-    Rule(lambda i, f: f.data is Data.EMPTY and _leads(i, f), Step.FOUND, "the cluster does not exist yet"),
+    Rule(
+        lambda i, f: f.data is Data.EMPTY and _leads(i, f) and not i.system_id,
+        Step.FOUND,
+        "the cluster does not exist yet",
+    ),
     Rule(lambda i, f: f.data is Data.EMPTY and _follows(i, f), Step.CLONE, "a replica begins as a copy"),
     Rule(lambda i, f: f.data is Data.EMPTY, Step.REST, "it may neither found nor clone yet"),
     Rule(

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from agent.member.replay import free_replay
 from agent.member.reserve import spend_reserve
 from agent.member.state import Member
-from agent.postgres import wal_directory
+from agent.postgres import wal_directory, wal_end
 from agent.postgres.data_directory import mark_as_standby
 from agent.postgres.postmaster import Patience
 from agent.postgres.session import SqlError
@@ -23,9 +25,22 @@ _NUDGE_SECONDS = 0.01
 _STEADY_SECONDS = 10
 
 
-async def start_primary(member: Member) -> None:
-    member.limit_overrides = {}
-    _start(member, Role.PRIMARY)
+async def find_wal_end(member: Member) -> None:
+    if not (control := member.sight.read_control()):
+        return
+    end = None
+    # A replica that is no candidate confirms no commit, and may hold hours of WAL that it is not to replay yet.
+    if member.settings.candidate or member.intent.role is not Role.REPLICA:
+        end = await wal_end.find_wal_end(member.layout, control, member.programs, member.children)
+    member.sight.note_wal_end(control, end)
+
+
+async def start_primary(member: Member, may_start: Callable[[], Awaitable[bool]]) -> None:
+    if not member.sight.read_control():
+        raise Trouble(f"{member.layout.pgdata}/global/pg_control is missing or damaged; promote a replica")
+    if not member.sight.is_wal_end_due and await may_start():
+        member.limit_overrides = {}
+        await _start(member, Role.PRIMARY)
 
 
 async def start_standby(member: Member) -> None:
@@ -42,15 +57,19 @@ async def start_standby(member: Member) -> None:
         for name, needed in control.limits.items()
         if needed > configured[name] or member.crashes_in_a_row > 1
     }
-    _start(member, Role.REPLICA)
+    await _start(member, Role.REPLICA)
 
 
-def _start(member: Member, role: Role) -> None:
+async def _start(member: Member, role: Role) -> None:
     if not member.activity or member.activity[0] not in (Phase.DEMOTING, Phase.RESTARTING, Phase.PROMOTING):
         member.announce(Phase.STARTING, f"PostgreSQL is starting as a {role}, and recovers first if it must")
+    await finish_in_thread(member.postmaster.prepare_start)
     spend_reserve(member)
+    if role is Role.PRIMARY and not member.has_consent:
+        return
     member.render()
     member.wants_restart = False
+    member.live.note_launch()
     member.postmaster.start(member.config.file, member.limit_overrides)
     member.note_start(role)
 
@@ -65,6 +84,8 @@ async def stop(member: Member, *, is_for_rewind: bool) -> None:
     await postmaster.stop(_patience(member), on_clean=member.changed.ring)
     if has_crashed:
         _note_crash(member)
+    elif postmaster.was_ready:
+        member.crashes_in_a_row = member.failed_starts = 0
     postmaster.forget()
     member.started_as = None
     member.sql.close()
@@ -98,8 +119,10 @@ def _note_crash(member: Member) -> None:
     end = postmaster.describe_end()
     log.error("%s", end)
     member.restarts += 1
-    was_steady = postmaster.was_ready and time.monotonic() - postmaster.started_at > _STEADY_SECONDS
-    member.crashes_in_a_row = 1 if was_steady else member.crashes_in_a_row + 1
+    if postmaster.was_ready and time.monotonic() - postmaster.started_at > _STEADY_SECONDS:
+        member.crashes_in_a_row = member.failed_starts = 0
+    member.crashes_in_a_row += 1
+    member.note_failed_start()
     has_refused_to_start = not postmaster.was_ready and postmaster.child and postmaster.child.code == 1
     if has_refused_to_start and not member.is_disk_full and member.live.fall_back(end, to_last_start=True):
         return
@@ -116,10 +139,17 @@ async def promote(member: Member) -> None:
     place = sight.place
     assert place
     await finish_in_thread(lambda: wal_directory.pave_way_to(member.layout, place.history, member.intent.led_timeline))
-    if member.settings.synchronous_replicas:
+    if not member.has_consent:
+        return
+    if member.guidance.synchronous_replicas:
         member.configure()
     member.started_as = Role.PRIMARY
-    postmaster.promote()
+    try:
+        await finish_in_thread(postmaster.promote)
+    except OSError:
+        # It counts as a primary by now, and so would never be told to promote again.
+        postmaster.begin_stop()
+        raise
 
     next_nudge = time.monotonic() + _NUDGE_SECONDS
 
@@ -128,6 +158,7 @@ async def promote(member: Member) -> None:
         sample = await sight.look()
         has_ended = not (member.layout.pgdata / "standby.signal").exists()
         if not has_ended and time.monotonic() > next_nudge:
+            await free_replay(member)
             postmaster.wake_replay()
             next_nudge = time.monotonic() + 10 * _NUDGE_SECONDS
         return not postmaster.is_ready or (sample.is_primary if sample else has_ended)

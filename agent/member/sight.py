@@ -13,6 +13,7 @@ from agent.postgres.postmaster import Postmaster
 from agent.postgres.sample import PATIENCE_SECONDS, Sample, Sampler
 from agent.postgres.session import TOO_MANY_CONNECTIONS, Session, SqlError
 from agent.postgres.timelines import History
+from agent.postgres.wal_end import WalEnd
 
 _DEFAULT_SEGMENT_SIZE = 16 << 20
 _REPLAY_STATE = """
@@ -54,6 +55,14 @@ class Sight:
         self.was_primary = False
         """As last answered. Unlike `is_primary`, it outlasts a look that timed out."""
         self.senders: list[dict[str, Any]] = []
+        self.wal_end: WalEnd | None = None
+        """As found on disk, until the server adds to it."""
+        self.written: tuple[int, int] | None = None
+        """The timeline and position up to which this run of the agent has seen the data written, as the primary."""
+        self.can_tell_wal_end = True
+        self.has_no_receiver = False
+        """As of the last `has_replayed_everything`: it has no WAL receiver, and will start none."""
+        self._wal_end_found_for: ControlFile | None = None
         self.read_control()
 
     @property
@@ -83,14 +92,44 @@ class Sight:
     def forget_server(self) -> None:
         self._sampler.close()
         self.sample = self.error = None
+        self.has_no_receiver = False
         self.was_primary = False
         self.moved_at = time.monotonic()
-        self.read_control()
+        self.forget_wal_end()
 
     def forget_data(self) -> None:
-        self._seen_place = None
+        self._seen_place = self.written = None
         self._history = History(0)
+        self.forget_wal_end()
+
+    def forget_wal_end(self) -> None:
+        self.wal_end = self._wal_end_found_for = None
         self.read_control()
+
+    @property
+    def is_wal_end_due(self) -> bool:
+        return not self._postmaster.child and self.control not in (None, self._wal_end_found_for)
+
+    def note_wal_end(self, control: ControlFile, end: WalEnd | None) -> None:
+        """`end` is None where it is not looked for, or cannot be."""
+        self.wal_end, self._wal_end_found_for, self.can_tell_wal_end = end, control, end is not None
+        if not end:
+            return
+        found, seen = (end.history.timeline, end.position), self._seen_place
+        if seen and (seen.history.timeline, seen.replayed) > found:
+            self._seen_place = None
+        if self.written and self.written[0] == found[0]:
+            self.written = max(self.written, found)
+
+    @property
+    def wal_end_position(self) -> int | None:
+        """Where the WAL on disk ends now. 0 while that is not known, and None if it cannot be."""
+        sample, on_disk = self.sample, self.wal_end.position if self.wal_end else 0
+        if sample and self._postmaster.is_ready:
+            return max(sample.position, on_disk) if self.can_tell_wal_end else None
+        if self.is_wal_end_due or self._postmaster.is_ready:
+            return 0
+        return on_disk if self.can_tell_wal_end else None
 
     async def look(self) -> Sample | None:
         """A sample taken after the call; None if the server is down or does not answer."""
@@ -117,6 +156,11 @@ class Sight:
             self.moved_at = sample.taken_at
         if sample.is_streaming:
             self.streamed_at = sample.taken_at
+        # A standby streams only once it has replayed all that it had.
+        if sample.is_streaming or sample.is_primary:
+            self.wal_end, self.can_tell_wal_end = None, True
+        if sample.is_primary:
+            self.written = sample.timeline, sample.replayed
         timeline = sample.timeline
         if last and not timeline and (last.replayed, last.position) == (sample.replayed, sample.position):
             return
@@ -156,12 +200,14 @@ class Sight:
 
     async def has_replayed_everything(self) -> bool:
         """Whether a detached standby is at the end of its own WAL. Until then it may report far less than it has."""
+        self.has_no_receiver = False
         try:
             (row,) = await self.query(_REPLAY_STATE)
         except SqlError:
             return False
         sample = await self.look()
-        if not row["is_detached"] or not sample or sample.is_primary or sample.is_streaming:
+        self.has_no_receiver = bool(row["is_detached"] and sample and not sample.is_primary and not sample.is_streaming)
+        if not sample or not self.has_no_receiver:
             return False
         end = sample.configured_at, sample.replayed, sample.position
         is_whole = sample.replayed == sample.position or sample.taken_at - self.moved_at > _TORN_RECORD_SECONDS

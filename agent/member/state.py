@@ -22,11 +22,12 @@ from agent.postgres.layout import Layout
 from agent.postgres.postmaster import Postmaster
 from agent.postgres.programs import Programs
 from agent.postgres.server_log import ServerRecord
-from agent.postgres.session import Session
+from agent.postgres.session import Session, settings_databases
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets
 from agent.system.children import Children
 from agent.system.files import Record, free_bytes
+from agent.system.lock import lock_id
 from agent.system.tls import Certificates
 from agent.system.waiting import Bell
 from agent.wire.peer import Report
@@ -72,12 +73,13 @@ class Member:
         self.secrets = secrets
         self.certificates = certificates
         self.session = uuid.uuid4().hex
+        self.lock_id = lock_id(layout.state)
         self.changed = Bell()
         self.deadline_moved = Bell()
         self.server_spoke = Bell()
         """Rung by log records that say replication or recovery has changed."""
         self._intent = stored_intent(layout)
-        self.guidance = Guidance()
+        self.guidance = Guidance(synchronous_replicas=settings.synchronous_replicas)
         self.warnings = Warnings()
         self.live = LiveSettings(settings, layout)
         self.config = Configuration(settings, layout)
@@ -112,6 +114,8 @@ class Member:
         """Just after a change of primary, a standby tries to connect more often."""
         self.restarts = 0
         self.crashes_in_a_row = 0
+        self.failed_starts = 0
+        """Crashes and failed steps in a row that a full disk does not explain."""
         self.limit_overrides: dict[str, int] = {}
         self.pending_restart: dict[str, bool] = {}
         """Settings that wait for a restart, and whether each is a shared limit being lowered."""
@@ -119,7 +123,10 @@ class Member:
         self._has_chosen_timeline = False
 
     def new_session(self) -> Session:
-        return Session(self.layout.run, self.settings.pgport, self.settings.postgres_user)
+        settings = self.settings
+        return Session(
+            self.layout.run, settings.pgport, settings.postgres_user, other_databases=settings_databases(settings)
+        )
 
     @property
     def intent(self) -> Intent:
@@ -218,9 +225,9 @@ class Member:
     def role_parameters(self) -> dict[str, str]:
         guidance, settings = self.guidance, self.settings
         parameters = self.archive.parameters().copy()
-        if settings.synchronous_replicas:
+        if guidance.synchronous_replicas:
             # A standby carries it too, so that it is in force from the first commit after a promotion.
-            names = synchronous_standby_names(settings.synchronous_replicas, guidance.voters)
+            names = synchronous_standby_names(guidance.synchronous_replicas, guidance.voters)
             parameters["synchronous_standby_names"] = names
         if self.intent.role is not Role.REPLICA:
             return parameters
@@ -235,12 +242,31 @@ class Member:
         if guidance.is_detached and "restore_command" in parameters:
             # On a busy machine even a refusal takes so long that replay is never seen at rest.
             parameters["restore_command"] = ""
-        if guidance.is_claiming and guidance.is_detached:
+        if self.must_replay_everything:
             parameters["recovery_min_apply_delay"] = "0"
         return parameters
 
+    @property
+    def must_replay_everything(self) -> bool:
+        """During a promotion. A member that is no candidate keeps its delay, its pause and its queries."""
+        return self.guidance.is_detached and (self.guidance.is_claiming or self.settings.candidate)
+
+    def note_failed_start(self) -> None:
+        self.failed_starts = 0 if self.is_disk_full else self.failed_starts + 1
+
+    @property
+    def lost_wal(self) -> tuple[int, int] | None:
+        """See `Intent.lost_wal`; None once the data has come that far again, or was rewound or replaced."""
+        lost, place = self.intent.lost_wal, self.sight.place
+        if not lost or not place or not self.intent.led_timeline:
+            return None
+        sample = self.sight.sample
+        return None if sample and place.history.timeline >= lost[0] and sample.position >= lost[1] else lost
+
     def note_start(self, role: Role) -> None:
         self.started_as = role
+        if role is Role.PRIMARY:
+            self.sight.wal_end = None
         self._has_chosen_timeline = self.has_asked_for_wal = False
 
     def _on_record(self, record: ServerRecord) -> None:

@@ -4,20 +4,30 @@ import logging
 import time
 from contextlib import suppress
 
+from agent.member.progress import ProgressMonitor
+from agent.member.replay import free_replay
 from agent.member.state import Member, new_mark
 from agent.postgres.control_file import SHARED_LIMITS
 from agent.postgres.postmaster import accepts_connections
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
+from agent.postgres.wal_end import can_find_wal_end, find_wal_end
 from agent.system.waiting import Chore
 from agent.wire.status import Role
+from agent.wire.warnings import StatusWarning, WarningCode
 
 log = logging.getLogger(__name__)
 _QUIET_SECONDS = 10
+_FREE_REPLAY_SECONDS = 0.05
 _CAUGHT_UP_BYTES = 16 << 20
 _STRANDED_SECONDS = 3
 _STRANDED_WITH_ARCHIVE_SECONDS = 60
 _SETTINGS = "select name, setting, pending_restart from pg_settings where pending_restart or name = any(%s)"
+_NO_PG_WALDUMP = StatusWarning(
+    code=WarningCode.NO_PG_WALDUMP,
+    message="pg_waldump is not among PostgreSQL's programs, so after a crash an old copy of this volume would not be "
+    "noticed; install it (some distributions have it in the contrib package)",
+)
 
 
 class Watch:
@@ -29,7 +39,10 @@ class Watch:
         self._primary_since = 0.0
         self.unresponsive_since: float | None = None
         self.refuses_connections = False
+        self.progress = ProgressMonitor(member)
         self.chore = Chore("watching PostgreSQL", self._look, _QUIET_SECONDS)
+        if not can_find_wal_end(member.programs):
+            member.warnings.add_source(lambda: [_NO_PG_WALDUMP])
         member.server_spoke.listen(self.chore.wake)
         member.changed.on_difference(self._circumstances, self.chore.wake)
         member.changed.on_difference(lambda: member.guidance.primary, self._note_new_primary)
@@ -37,7 +50,13 @@ class Watch:
     def _circumstances(self) -> object:
         member = self._member
         postmaster = member.postmaster
-        return postmaster.child, postmaster.is_frozen, member.started_as, member.guidance.primary
+        return (
+            postmaster.child,
+            postmaster.is_frozen,
+            member.started_as,
+            member.guidance.primary,
+            member.must_replay_everything,
+        )
 
     def _note_new_primary(self) -> None:
         self._primary_since = time.monotonic()
@@ -48,8 +67,10 @@ class Watch:
         if not postmaster.is_ready:
             self.refuses_connections = False
             self.unresponsive_since = (self.unresponsive_since or time.monotonic()) if postmaster.is_frozen else None
+            self.progress.check_closed_server()
             if not postmaster.is_alive:
                 return None
+            await self._find_wal_end_of_inconsistent_standby()
             member.changed.ring()
             return min(max(0.01, (time.monotonic() - postmaster.started_at) / 10), 1)
         self.note_ready()
@@ -61,10 +82,29 @@ class Watch:
                 self._note_leadership(sample)
             else:
                 self._judge_standby(sample)
+            await self.progress.check(sample)
+        if member.must_replay_everything:
+            await free_replay(member)
+            return _FREE_REPLAY_SECONDS
+        if self.progress.stall:
+            return 1
         is_settled = sample and (sample.is_primary or (sample.is_streaming and member.has_caught_up))
         if not is_settled or self.unresponsive_since:
             return 0.25 if member.guidance.primary else 1
         return member.settings.lease_duration / 4 if member.settings.uses_lease and member.sight.is_primary else None
+
+    async def _find_wal_end_of_inconsistent_standby(self) -> None:
+        """It answers no query, yet may have confirmed commits, so a former primary waits to hear where its WAL ends."""
+        member = self._member
+        sight, child = member.sight, member.postmaster.child
+        if member.started_as is not Role.REPLICA or not member.has_asked_for_wal or not member.settings.candidate:
+            return
+        if member.guidance.primary or member.postmaster.is_stopping:
+            sight.wal_end = None
+        elif not sight.wal_end and (control := sight.read_control()):
+            end = await find_wal_end(member.layout, control, member.programs, member.children)
+            if member.postmaster.child is child and not member.guidance.primary:
+                sight.note_wal_end(control, end)
 
     def note_ready(self) -> None:
         member = self._member
@@ -73,13 +113,14 @@ class Watch:
         self._started, self._configured_at = member.postmaster.child, None
         self._running_limits = {}
         member.activity = member.failure = None
-        member.live.note_start(member.live.config)
+        member.live.note_start()
         log.info("PostgreSQL is running as a %s", member.started_as)
         member.changed.ring()
 
     async def _judge_health(self, sample: Sample | None) -> None:
         member = self._member
-        answers = sample is not None or member.sight.is_out_of_connections or await self._answers_slowly()
+        error = member.sight.error
+        answers = sample is not None or (error is not None and error.is_answer) or await self._answers_slowly()
         accepts = answers and await accepts_connections(member.layout.run, member.settings.pgport, 2)
         self.refuses_connections = answers and not accepts and member.postmaster.is_ready
         if accepts:
@@ -123,6 +164,8 @@ class Watch:
         primary = member.primary_report
         self._check_limits()
         self.note_catching_up(sample)
+        if member.intent.lost_wal and not member.lost_wal:
+            member.intend(member.intent.but(lost_wal=None))
         if not primary or sample.is_streaming:
             return
         can_fetch = "restore_command" in member.archive.parameters()

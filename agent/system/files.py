@@ -102,6 +102,7 @@ class Record(Generic[M]):
                     f"{path} has format {stored['format']!r} and this pgpod reads {version}; "
                     "run the release that wrote it, or a later one"
                 )
+            del stored["format"]
             self.value = type(default).model_validate(stored)
         except FileNotFoundError:
             pass

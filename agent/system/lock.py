@@ -1,10 +1,12 @@
 """Keeps two agents off one data directory, and clears away what a killed one left running."""
 
 import fcntl
+import hashlib
 import logging
 import os
 import signal
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,6 +34,18 @@ def lock_directory(state: Path) -> int:
         log.warning("ending processes that an earlier agent left behind: %s", leftovers)
         signal_all(leftovers, signal.SIGKILL)
     return inherited
+
+
+def lock_id(state: Path) -> str:
+    """Names the lock on that directory under the running kernel. A copy of the volume has another.
+
+    Whoever holds the lock knows that every earlier run with the same ID is dead.
+    """
+    try:
+        found, boot = state.stat(), Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return uuid.uuid4().hex[:16]
+    return hashlib.sha256(f"{boot} {found.st_dev} {found.st_ino}".encode()).hexdigest()[:16]
 
 
 def _lock(descriptor: int, patience: float) -> bool:

@@ -42,3 +42,21 @@ def signal_all(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, number)
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal. A debugger's stop is another state."""
+    with suppress(OSError):
+        return _read(str(pid), "stat").rpartition(")")[2].split()[0] == "T"
+    return False
+
+
+def context_switches(pids: Iterable[int]) -> int:
+    """A number that rises for as long as any of them runs, or is woken by a disk."""
+    total = 0
+    for pid in pids:
+        with suppress(OSError):
+            lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+            total += sum(int(line.split()[1]) for line in lines if "ctxt_switches:" in line)
+            total += sum(map(int, _read(str(pid), "stat").rpartition(")")[2].split()[11:13]))
+    return total

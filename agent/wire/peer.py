@@ -2,11 +2,13 @@
 
 from enum import StrEnum
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from agent.wire.base import Model
 from agent.wire.operations import Address
 from agent.wire.status import Phase, Role
+
+_PHASES = frozenset(Phase)
 
 
 class Holding(StrEnum):
@@ -71,6 +73,30 @@ class Report(Model):
     members: tuple[KnownMember, ...] = ()
     last_archived: str | None = None
 
+    # The first release sends none of the following.
+    lock_id: str | None = None
+    """Tells this agent from a namesake on a copy of its volume."""
+    supports: tuple[str, str] | None = None
+    """The name and lock ID of the primary that it streams from, or has promised not to contend with."""
+    wal_end: int | None = None
+    """Where the WAL on its disk ends, replayed or not. 0 while it cannot tell; None if it never can."""
+    is_detached: bool = False
+    """It takes WAL from nobody, so `wal_end` stands still."""
+    has_led: bool | None = None
+    """This run of the agent was the primary of `led_timeline`, and has seen all of that WAL."""
+    lost_wal: tuple[int, int] | None = None
+    """The timeline and position up to which it once wrote, while its WAL ends before that."""
+    is_diverged: bool = False
+    """It has other WAL than its primary on one timeline."""
+    synchronous_setting: int | None = None
+    synchronous_in_force: int | None = None
+    safety_settings: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("phase", mode="before")
+    @classmethod
+    def _allow_later_phases(cls, value: object) -> object:
+        return Phase.STARTING if isinstance(value, str) and value not in _PHASES else value
+
     @property
     def rank(self) -> tuple[int, int]:
         """A later timeline began with every acknowledged commit of the one before, so it counts first."""
@@ -126,3 +152,13 @@ class ConfirmRequest(Model):
     holder: str
     timeline: int
     seconds: float = Field(gt=0, lt=86400)
+    lock_id: str | None = None
+    lease_version: str | None = None
+
+
+class CompareWalRequest(Model):
+    """Does the primary of this timeline have WAL at this position, and a record with this header?"""
+
+    timeline: int
+    position: int = Field(ge=0, lt=1 << 64)
+    header: str | None = None

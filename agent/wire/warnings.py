@@ -11,6 +11,9 @@ class WarningCode(StrEnum):
     ARCHIVE_SPOOL_STUCK = "archive_spool_stuck"
     RETENTION_TOO_SHORT = "retention_too_short"
     SETTINGS_DIFFER = "settings_differ"
+    DUPLICATE_NAME = "duplicate_name"
+    REPLICA_DIVERGED = "replica_diverged"
+    NO_PG_WALDUMP = "no_pg_waldump"
 
 
 class StatusWarning(Model):

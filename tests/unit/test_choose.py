@@ -8,7 +8,7 @@ import pytest
 from agent.cluster.choose import Terms, best_donor, check_completeness, check_witnesses, choose, next_timeline
 from agent.cluster.gossip import FORGET_SECONDS, still_members
 from agent.cluster.opening import superseded_by, unheard_claimants, why_not_found, why_not_reopen
-from agent.cluster.quorum import Quorum
+from agent.cluster.quorum import Quorum, Replication
 from agent.control.lease import LeaseRecord
 from agent.wire.errors import Refusal
 from agent.wire.peer import Holding, KnownMember, Reservation
@@ -123,26 +123,32 @@ def test_under_any_quorum_no_successor_without_a_confirmed_commit_is_accepted():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_recorded_quorum_is_never_more_hopeful_than_the_commits(seed):
-    """PostgreSQL goes by the voters of one round before, replicas lag at random, and members come and go."""
+    """PostgreSQL reloads late, replicas lag, members come and go, and a write of the Lease may land unanswered."""
     chance = random.Random(seed)
     wanted_quorum = chance.choice([1, 2])
-    quorum, record = Quorum("a", wanted_quorum), LeaseRecord(members=("a", "b", "c"))
+    quorum, record = Quorum("a"), LeaseRecord(members=("a", "b", "c"))
     flushed, written, acknowledged = dict.fromkeys("bcde", 0), 10, 10
-    wanted = {"b", "c"}
-    for turn in range(80):
-        voters = quorum.voters(record)
-        is_calm = turn >= 70
+    wanted, stored, voters = {"b", "c"}, record, quorum.voters(record)
+    for turn in range(120):
+        is_calm = turn >= 110
         if not is_calm and chance.random() < 0.2:
             wanted ^= {chance.choice("bcde")}
         wanted |= {"d", "e"} if is_calm else set()
-        roll = quorum.advance(record, wanted, written, flushed)
-        record = record.but(members=roll.members, synchronous=roll.synchronous)
+        roll = quorum.advance(
+            record, wanted, wanted_quorum, Replication(turn, written, flushed, (wanted_quorum, voters))
+        )
+        stored = record.but(members=roll.members, synchronous=roll.synchronous)
+        if is_calm or chance.random() < 0.8:
+            record = stored
+            quorum.note_recorded()
+        if is_calm or chance.random() < 0.6:
+            voters = quorum.voters(record)
         written += 0 if is_calm else 10
         for name in flushed:
             flushed[name] = written if is_calm else chance.choice([flushed[name], written])
-        confirmed = sorted((flushed[name] for name in voters if name in record.members), reverse=True)
+        confirmed = sorted((flushed[name] for name in voters), reverse=True)
         acknowledged = max([acknowledged, *confirmed[wanted_quorum - 1 : wanted_quorum]])
-        assert sum(flushed[name] >= acknowledged for name in record.members if name != "a") >= record.synchronous
+        assert sum(flushed[name] >= acknowledged for name in stored.members if name != "a") >= stored.synchronous
     assert (set(record.members), record.synchronous) == ({"a", *wanted}, wanted_quorum)
 
 
@@ -163,8 +169,8 @@ def test_a_former_primary_opens_beside_no_later_timeline_no_rival_and_no_silence
     me = primary("a", is_primary=False, may_write=False, lineage={1: "m"})
     assert why_not_reopen(me, [replica("b"), blank("c"), replica("x", timeline=5, system_id="8")], {}) is None
     assert why_not_reopen(me, [replica("b")], SILENT)
-    stopped = me.model_copy(update={"is_final": True})
-    assert not why_not_reopen(stopped, [replica("b", 220)], {}) and why_not_reopen(stopped, [replica("b", 5000)], {})
+    assert "compared its WAL with that of c" in why_not_reopen(me, [replica("b")], {}, ["c"])
+    assert why_not_reopen(me.model_copy(update={"wal_end": 0}), [replica("b")], {})
     for rival in (replica("b", **ON_TIMELINE_2), replica("b", role=Role.PRIMARY), primary("b", system_id="8")):
         assert why_not_reopen(me, [rival], {})
 

@@ -12,11 +12,14 @@ FLAGS = (False, True)
 INTENTS = [
     Intent(role=role, is_fenced=is_fenced, handover=handover, reinit=reinit)
     for role, is_fenced, handover, reinit in product(
-        (None, *Role), FLAGS, (None, Handover(id="1", name="b", address="b:1")), (None, "set_aside", "discard")
+        (None, *Role), FLAGS, (None, Handover(id="1", name="b", address="b:1")), (None, "set_aside")
     )
+] + [
+    Intent(role=Role.PRIMARY, system_id="7"),
+    Intent(role=Role.REPLICA, system_id="7", reinit="discard"),
 ]
 ALL_FACTS = [
-    Facts(data, server, *flags) for data, server in product(Data, Server) for flags in product(FLAGS, repeat=7)
+    Facts(data, server, *flags) for data, server in product(Data, Server) for flags in product(FLAGS, repeat=8)
 ]
 WRITING = (Step.FOUND, Step.START_PRIMARY, Step.PROMOTE)
 ON_THE_FILES = (Step.FOUND, Step.CLONE, Step.REWIND, Step.SET_ASIDE, Step.FINISH_MOVING)
@@ -57,6 +60,7 @@ def test_files_are_never_touched_and_no_server_started_under_a_running_one(cases
 
 def test_data_is_made_only_where_there_is_none_and_replaced_only_beside_a_live_primary(cases):
     assert {facts.data for _, facts in chosen(cases, Step.FOUND, Step.CLONE)} == {Data.EMPTY}
+    assert not any(intent.system_id for intent, _ in chosen(cases, Step.FOUND))
     for intent, facts in chosen(cases, Step.CLONE, Step.REWIND, Step.SET_ASIDE):
         assert intent.role is Role.REPLICA and facts.has_live_primary
     for intent, facts in chosen(cases, Step.SET_ASIDE):
@@ -67,6 +71,7 @@ def test_data_is_made_only_where_there_is_none_and_replaced_only_beside_a_live_p
 def test_nothing_half_made_fenced_or_early_is_started(cases):
     for intent, facts in chosen(cases, Step.START_PRIMARY, Step.START_STANDBY):
         assert facts.data in (Data.OURS, Data.DIVERGED) and facts.may_start and not intent.is_fenced
+        assert facts.data is Data.DIVERGED or not facts.is_wal_end_due
     assert not any(facts.owes_promotion for _, facts in chosen(cases, Step.START_PRIMARY))
 
 
@@ -76,4 +81,4 @@ def test_a_member_that_has_all_it_needs_never_rests_while_down(cases):
         if is_free and intent.role is Role.REPLICA:
             assert not facts.has_live_primary
         if is_free and intent.wants_writes and not intent.reinit and facts.data is not Data.BEYOND_REPAIR:
-            assert not facts.may_write
+            assert not facts.may_write or (facts.data is Data.EMPTY and intent.system_id)

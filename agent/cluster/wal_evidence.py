@@ -1,0 +1,69 @@
+"""Whether a member that was the primary still has all the WAL that it wrote. No I/O.
+
+A volume's identity says nothing of its age: a snapshot, an old copy or damage brings a primary back with less than
+it acknowledged. So the end of its WAL is compared with every record of how far it had come.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from agent.wire.lsn import format_lsn
+from agent.wire.peer import Holding, Report
+from agent.wire.status import Phase
+
+Position = tuple[int, int]
+"""A timeline, and a byte offset in the WAL."""
+_STARTING = (Phase.STARTING, Phase.WAITING_FOR_PEERS, Phase.WAITING_FOR_CONTROL_PLANE, Phase.WAITING_FOR_PROXY)
+
+
+@dataclass(frozen=True)
+class LostWal:
+    until: Position
+    reason: str
+
+
+def kin_of(me: Report, others: Iterable[Report]) -> list[Report]:
+    """The members that hold usable data of the same cluster."""
+    usable = (other for other in others if other.holding is Holding.USABLE and not other.is_diverged)
+    return [other for other in usable if other.system_id == me.system_id]
+
+
+def end_of(report: Report) -> Position:
+    """The member's WAL goes at least this far."""
+    return report.timeline, report.wal_end or report.position
+
+
+def find_lost_wal(me: Report, answers: Iterable[Report], recorded: Position | None) -> LostWal | None:
+    """`me` is a former primary whose server is down. `recorded` is how far it is known to have come."""
+    if not me.wal_end:
+        return None
+    evidence = [(end_of(other), f"{other.name} has WAL up to") for other in kin_of(me, answers)]
+    evidence += [(recorded, "it had written up to")] if recorded else []
+    furthest, words = max(evidence, default=(end_of(me), ""))
+    if furthest <= end_of(me):
+        return None
+    return LostWal(
+        furthest,
+        f"the WAL of the former primary {me.name} ends at {_in_words(end_of(me))}, but {words} {_in_words(furthest)}, "
+        "so its volume is an old copy or is damaged",
+    )
+
+
+def _in_words(position: Position) -> str:
+    return f"{format_lsn(position[1])} on timeline {position[0]}"
+
+
+def unheard_replicas(me: Report, answers: Iterable[Report], replicas: Collection[str], synchronous: int) -> list[str]:
+    """The replicas that must still say where their WAL ends before a former primary may open; none if enough have.
+
+    A commit is confirmed by `synchronous` replicas, so with fewer than that unheard, one that was heard has it.
+    A member that answers with no data has nothing to wait for. Without synchronous replicas, only those are waited
+    for that answer and are still reading their WAL.
+    """
+    answers = list(answers)
+    unsure = [other for other in kin_of(me, answers) if other.wal_end == 0]
+    if not synchronous:
+        return sorted(other.name for other in unsure if other.phase in _STARTING)
+    heard = {other.name for other in answers} - {other.name for other in unsure}
+    unheard = sorted(set(replicas) - heard - {me.name})
+    return unheard if len(unheard) >= synchronous else []

@@ -1,0 +1,167 @@
+"""Judges the running server by whether its WAL moves, since a hung process still shows its last state.
+
+A stall is only reported. A hang is a stall that load cannot explain, and may cost a primary its role.
+"""
+
+import logging
+import signal
+import time
+from dataclasses import dataclass
+
+from agent.member.state import Member
+from agent.postgres.sample import Sample
+from agent.postgres.session import SqlError
+from agent.system.processes import context_switches, is_stopped, server_processes, signal_all
+from agent.wire.lsn import parse_lsn
+
+log = logging.getLogger(__name__)
+_CHECK_SECONDS = 5
+_STALL_SECONDS = 10
+_REPLAY_STALL_SECONDS = 30
+_RECEIVER_RESTART_SECONDS = 30
+# However busy a disk is, it completes one write in this time.
+_LEAST_HANG_SECONDS = 30
+_LEASE_PERIODS_OF_A_HANG = 3
+_WRITER = "walwriter"
+_ACTIVITY = """
+select json_agg(json_build_array(pid, backend_type)) filter (
+         where backend_type in ('walwriter', 'checkpointer', 'background writer', 'walsender')) as processes,
+       count(*) filter (where lower(wait_event) in ('walwrite', 'walsync', 'walinitwrite', 'walinitsync')) as flushing,
+       count(*) filter (where wait_event = 'SyncRep') as unconfirmed,
+       min(wait_event) filter (where backend_type = 'startup') as replay_wait
+from pg_stat_get_activity(null)
+"""
+
+
+@dataclass(frozen=True)
+class Stall:
+    reason: str
+    is_hang: bool = False
+
+
+def judge_primary(
+    stopped: list[str],
+    running_senders: int,
+    synchronous: int,
+    unflushed: float,
+    unconfirmed: float,
+    hang_seconds: float,
+) -> Stall | None:
+    """`stopped` are the kinds of process that a signal has stopped. The times are how long commits have waited for
+    the disk, and for replicas, with no byte of progress."""
+    if stopped:
+        is_hang = _WRITER in stopped or ("walsender" in stopped and running_senders < synchronous)
+        kinds = ", ".join(sorted(set(stopped)))
+        return Stall(f"a signal has stopped PostgreSQL's {kinds}; send SIGCONT, or run `pgpod restart`", is_hang)
+    if unflushed >= _STALL_SECONDS:
+        return Stall(
+            f"commits wait: no WAL was flushed for {unflushed:.0f}s; check the volume", unflushed >= hang_seconds
+        )
+    if unconfirmed >= _STALL_SECONDS:
+        return Stall(f"commits wait: no replica has confirmed any for {unconfirmed:.0f}s; see the replicas' status")
+    return None
+
+
+class _Standstill:
+    """Times how long a position has stayed the same while it should have moved."""
+
+    def __init__(self) -> None:
+        self._position: object = None
+        self._since = 0.0
+
+    def seconds(self, position: object, *, should_move: bool) -> float:
+        if not should_move or position != self._position:
+            self._position, self._since = position if should_move else None, time.monotonic()
+        return time.monotonic() - self._since
+
+
+class ProgressMonitor:
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        duration = member.settings.lease_duration
+        self._hang_seconds = max(_LEAST_HANG_SECONDS, _LEASE_PERIODS_OF_A_HANG * duration)
+        self._check_seconds = min(_CHECK_SECONDS, duration / 2)
+        self._checked_at = 0.0
+        self._flush, self._confirmation, self._receipt, self._replay, self._start = (_Standstill() for _ in range(5))
+        self.stall: Stall | None = None
+        self.hang_since: float | None = None
+        self.is_receiver_stalled = False
+
+    def _conclude(self, stall: Stall | None) -> None:
+        if stall and not self.stall:
+            log.warning("%s", stall.reason)
+        self.stall = stall
+        self.hang_since = (self.hang_since or time.monotonic()) if stall and stall.is_hang else None
+
+    def check_closed_server(self) -> None:
+        """A long crash recovery is no hang: its processes keep running, or being woken by the disk."""
+        member = self._member
+        self.is_receiver_stalled = False
+        should_open = member.intent.wants_writes and member.has_consent and member.sight.control is not None
+        should_move = should_open and not member.is_disk_full and not member.sight.is_wal_end_due
+        processes = server_processes(member.layout.pgdata) if should_move else {}
+        working = [pid for pid, title in processes.items() if ": startup" in title or ": checkpointer" in title]
+        waited = self._start.seconds((member.postmaster.child, context_switches(working)), should_move=should_move)
+        stall = Stall(f"PostgreSQL has made no progress towards opening for {waited:.0f}s; check the volume", True)
+        self._conclude(stall if waited >= self._hang_seconds else None)
+
+    async def check(self, sample: Sample) -> None:
+        self._start.seconds(None, should_move=False)
+        if sample.taken_at - self._checked_at < self._check_seconds * 0.9 and not self.stall:
+            return
+        self._checked_at = sample.taken_at
+        try:
+            self._conclude(await (self._check_primary if sample.is_primary else self._check_standby)(sample))
+        except SqlError as error:
+            log.debug("cannot check progress: %s", error)
+
+    async def _check_primary(self, sample: Sample) -> Stall | None:
+        member = self._member
+        self.is_receiver_stalled = False
+        if not member.sight.read_control():
+            return Stall(f"{member.layout.pgdata}/global/pg_control is gone from under the running server", True)
+        (activity,) = await member.sight.query(_ACTIVITY)
+        stopped = {pid: kind for pid, kind in activity["processes"] or () if is_stopped(pid)}
+        senders = [sender for sender in sample.senders if sender["syncState"] in ("sync", "quorum")]
+        synchronous = member.guidance.synchronous_replicas
+        flushed = sorted((parse_lsn(sender["flushLsn"] or "0/0") for sender in senders), reverse=True)
+        is_confirmable = bool(activity["unconfirmed"]) and 0 < synchronous <= len(senders)
+        return judge_primary(
+            list(stopped.values()),
+            sum(sender["pid"] not in stopped for sender in senders),
+            synchronous,
+            self._flush.seconds(sample.replayed, should_move=bool(activity["flushing"])),
+            self._confirmation.seconds(flushed[synchronous - 1 : synchronous], should_move=is_confirmable),
+            self._hang_seconds,
+        )
+
+    async def _check_standby(self, sample: Sample) -> Stall | None:
+        member = self._member
+        primary = member.primary_report
+        is_behind = sample.is_streaming and primary is not None and primary.replayed > sample.position
+        unreceived = self._receipt.seconds(sample.position, should_move=is_behind)
+        self.is_receiver_stalled = unreceived >= _STALL_SECONDS
+        if unreceived >= _RECEIVER_RESTART_SECONDS:
+            self._restart_receiver()
+        if self.is_receiver_stalled:
+            return Stall(f"no WAL has arrived for {unreceived:.0f}s, although the primary has more")
+        has_backlog = sample.position > sample.replayed and not sample.is_paused
+        unreplayed = self._replay.seconds(sample.replayed, should_move=has_backlog)
+        if unreplayed < _REPLAY_STALL_SECONDS:
+            return None
+        wait = (await member.sight.query(_ACTIVITY))[0]["replay_wait"]
+        # A delay is wanted, and replay that waits for more WAL has only part of a record.
+        if wait in ("RecoveryApplyDelay", "RecoveryWalStream", "RecoveryRetrieveRetryInterval") and (
+            wait == "RecoveryApplyDelay" or not primary or primary.replayed <= sample.position
+        ):
+            return None
+        return Stall(f"replay has stood still for {unreplayed:.0f}s (it waits for {wait or 'nothing that it names'})")
+
+    def _restart_receiver(self) -> None:
+        """PostgreSQL starts another. Its own timeout is run by the very process that hangs."""
+        log.warning("ending the WAL receiver, so that a new one connects")
+        titles = server_processes(self._member.layout.pgdata)
+        receivers = [pid for pid, title in titles.items() if ": walreceiver" in title]
+        signal_all(receivers, signal.SIGTERM)
+        signal_all(receivers, signal.SIGCONT)
+        self._receipt.seconds(None, should_move=False)
