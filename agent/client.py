@@ -62,12 +62,13 @@ class _Call:
     headers: dict[str, str]
     tls: ssl.SSLContext | None
     deadline: float
+    may_be_in_mesh: bool = True
     stage: Stage = Stage.CONNECTING
     on_kept_connection: bool = False
     has_connected: bool = False
 
     def failed(self, verdict: Verdict, detail: str = "") -> CallFailed:
-        diagnosis = Diagnosis(verdict, self.url.host or "", self.url.port or 0, detail)
+        diagnosis = Diagnosis(verdict, self.url.host or "", self.url.port or 0, detail, self.may_be_in_mesh)
         return CallFailed(diagnosis, never_sent=not self.has_connected)
 
 
@@ -176,11 +177,14 @@ class Client:
         cluster: str | None = None,
         tokens: Callable[[], Sequence[str]] = tuple,
         tls: Callable[[], ssl.SSLContext | None] = lambda: None,
+        *,
+        may_be_in_mesh: bool = True,
     ) -> None:
         """`tokens` are tried in order, since during a rotation a peer may still hold the former one."""
         self._cluster = cluster
         self._tokens = tokens
         self._tls = tls
+        self.may_be_in_mesh = may_be_in_mesh
         self._tracer = _stage_tracer()
         self._kept: dict[URL, _Line] = {}
         self._is_closed = False
@@ -199,6 +203,7 @@ class Client:
         tls = self._tls()
         url = URL(f"{'https' if tls else 'http'}://{normal_address(address)}{path}")
         call = _prepare(method, url, body, tls, timeout)
+        call.may_be_in_mesh = self.may_be_in_mesh
         call.headers |= headers or {}
         if self._cluster:
             call.headers[CLUSTER_HEADER] = self._cluster
@@ -215,6 +220,7 @@ class Client:
     async def post_to_url(self, url: str, body: dict[str, Any], *, token: str | None, timeout: float) -> Reply:
         """An operator's answer, which is 2xx and JSON; any other raises `CallFailed`."""
         call = _prepare("POST", URL(url), body, tls_for(url), timeout)
+        call.may_be_in_mesh = self.may_be_in_mesh
         if token:
             call.headers["Authorization"] = f"Bearer {token}"
         return await self._exchange(call, _check_operator)

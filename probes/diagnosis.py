@@ -86,6 +86,11 @@ _CAUSE_AND_FIX = {
         "check the address, and that every member has the same PGPOD_CLUSTER",
     ),
 }
+_FIX_WITHOUT_MESH = {
+    Verdict.REFUSED: "check that it is running and listens on port {port}",
+    Verdict.RESET: "check that it is running, and that both ends use TLS or neither does",
+    Verdict.SILENT: "it is frozen or overloaded",
+}
 _LONGEST_DETAIL = 200
 
 
@@ -96,6 +101,8 @@ class Diagnosis:
     port: int
     detail: str = ""
     """What was seen. It may be a stranger's text."""
+    may_be_in_mesh: bool = True
+    """Otherwise the fix speaks of sidecars only where a proxy has shown itself."""
 
     @property
     def cause(self) -> str:
@@ -105,7 +112,8 @@ class Diagnosis:
 
     @property
     def fix(self) -> str:
-        return self._fill(_CAUSE_AND_FIX[self.verdict][1])
+        plain = None if self.may_be_in_mesh else _FIX_WITHOUT_MESH.get(self.verdict)
+        return self._fill(plain or _CAUSE_AND_FIX[self.verdict][1])
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.fix}"

@@ -14,6 +14,7 @@ from agent.cli.hops import Walk
 from agent.cli.tables import print_json, printable
 from agent.cli.target import Target
 from agent.client import CallFailed, Client
+from agent.control.proxy import may_be_in_mesh
 from agent.settings.load import Source
 from agent.settings.values import parse_timeout
 from agent.wire.address import normal_address, split_address
@@ -74,7 +75,7 @@ async def _examine(targets: list[Target], to_all: bool, cluster: str | None, tim
         if target.address in walks:
             return
         tokens = _tokens(target)
-        client = Client(cluster, lambda: tokens, lambda: target.tls)
+        client = Client(cluster, lambda: tokens, lambda: target.tls, may_be_in_mesh=may_be_in_mesh(target.settings))
         walk = walks[target.address] = Walk(target.address, client, target.tls, bool(tokens), timeout)
         try:
             await walk.go()

@@ -5,7 +5,7 @@ import ssl
 import struct
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic import ValidationError
 
@@ -76,7 +76,9 @@ class Walk:
 
     def fail(self, hop: str, diagnosis: Diagnosis) -> None:
         """Ends the walk at this hop, even if it had gone further."""
-        fix = diagnosis.fix
+        # A reset is how a mesh turns away a caller that has no sidecar.
+        may_be_in_mesh = self.client.may_be_in_mesh or diagnosis.verdict is Verdict.RESET
+        fix = replace(diagnosis, may_be_in_mesh=may_be_in_mesh).fix
         if hop == "postgres" and self.status and self.status.phase is not Phase.RUNNING:
             fix = f"the network may be fine, since the member is {self.status.phase}: {self.status.reason}"
         names = [taken.name for taken in self.hops]

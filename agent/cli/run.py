@@ -13,6 +13,7 @@ from agent import preparation
 from agent.app import run_agent
 from agent.settings.credentials import hide_credentials
 from agent.settings.load import Source
+from agent.settings.values import write_duration, write_size
 from agent.system.log import start_logging
 from agent.wire.errors import BadSettings, Trouble
 
@@ -20,6 +21,7 @@ _config_option = click.option(
     "--config", type=click.Path(path_type=Path), metavar="FILE", help="A YAML file of settings. Default: PGPOD_CONFIG."
 )
 _server_arguments = click.argument("server_arguments", nargs=-1, type=click.UNPROCESSED, metavar="[postgres -c …]")
+_SIZES = ("ready_max_lag", "failover_max_lag")
 _LIKE_POSTGRES = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 
 
@@ -72,7 +74,8 @@ def check(config: Path | None, server_arguments: tuple[str, ...]) -> None:
     settings = Source(dict(os.environ), config, server_arguments).load()
     if refused := preparation.check_files(settings):
         raise BadSettings(refused[0])
-    shown = {key: _for_show(value) for key, value in settings if value not in (None, "", (), {})}
+    given = {key: value for key, value in settings if value not in (None, "", (), {})}
+    shown = {key: write_size(value) if key in _SIZES else _for_show(value) for key, value in given.items()}
     click.echo(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, width=1000), nl=False)
 
 
@@ -84,5 +87,5 @@ def _for_show(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_for_show(item) for item in value]
     if isinstance(value, float):
-        return f"{value:f}".rstrip("0").rstrip(".") + "s"
+        return write_duration(value)
     return value if isinstance(value, int) else hide_credentials(str(value))

@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from agent.client import CallFailed, Client, Reply
+from agent.control.proxy import may_be_in_mesh
 from agent.postgres.layout import Layout
 from agent.settings.load import Source
 from agent.settings.model import Settings
@@ -79,7 +80,11 @@ class Target:
         token: str = "",
     ) -> Reply:
         async def call() -> Reply:
-            client = Client(tokens=lambda: [token] if token else [], tls=lambda: self.tls)
+            client = Client(
+                tokens=lambda: [token] if token else [],
+                tls=lambda: self.tls,
+                may_be_in_mesh=may_be_in_mesh(self.settings),
+            )
             try:
                 return await client.call(method, self.address, path, body, timeout=_CALL_SECONDS, headers=headers)
             finally:

@@ -36,6 +36,24 @@ def parse_timeout(text: str) -> float:
     return seconds
 
 
+def write_duration(seconds: float) -> str:
+    """Exactly, and as a person would write it: `24h`, `7d`, `1h30m`, `500ms`."""
+    milliseconds = round(seconds * 1000)
+    if not milliseconds or abs(milliseconds / 1000 - seconds) > 1e-9:
+        return f"{seconds:.9f}".rstrip("0").rstrip(".") + "s"
+    parts = []
+    for unit in ("d", "h", "m", "s", "ms")[seconds < 2 * _SECONDS["d"] :]:
+        count, milliseconds = divmod(milliseconds, round(_SECONDS[unit] * 1000))
+        parts += [f"{count}{unit}"] if count else []
+    return "".join(parts)
+
+
+def write_size(size: int) -> str:
+    """Exactly, in the largest unit that divides it."""
+    exponent = max(power for power in range(5) if size % 1024**power == 0) if size else 0
+    return f"{size // 1024**exponent}{('', 'Ki', 'Mi', 'Gi', 'Ti')[exponent]}"
+
+
 def parse_size(text: str) -> int:
     """Bytes. `MB` and `Mi` both count in 1024s, as PostgreSQL does."""
     match = _SIZE.fullmatch(text.strip())

@@ -62,3 +62,9 @@ def test_any_diagnosis_is_one_short_line_whatever_a_stranger_said(verdict, detai
 )
 def test_only_an_injectors_own_annotation_promises_a_sidecar(annotations, name):
     assert injected_sidecar(annotations) == (name and named_sidecar(name))
+
+
+@pytest.mark.parametrize("verdict", [verdict for verdict in Verdict if not verdict.startswith("proxy")])
+def test_with_no_mesh_no_advice_speaks_of_one(verdict):
+    words = str(Diagnosis(verdict, "db", 8000, may_be_in_mesh=False))
+    assert "sidecar" not in words and "mesh" not in words

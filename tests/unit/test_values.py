@@ -6,7 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.settings.values import format_size, parse_duration, parse_restore_target, parse_size, parse_timeout
+from agent.settings.values import (
+    format_size,
+    parse_duration,
+    parse_restore_target,
+    parse_size,
+    parse_timeout,
+    write_duration,
+    write_size,
+)
 from agent.wire.address import join_address, normal_address, split_address
 from agent.wire.base import rfc3339
 from agent.wire.lsn import format_lsn, parse_lsn
@@ -148,3 +156,17 @@ def test_wal_positions_compare_as_numbers_not_text():
 @given(st.integers(0, 2**32))
 def test_times_are_rfc_3339_in_utc(seconds):
     assert datetime.fromisoformat(rfc3339(seconds)) == datetime.fromtimestamp(seconds, UTC)
+
+
+def test_durations_and_sizes_are_written_as_people_write_them():
+    for text in ("24h", "7d", "1h30m", "500ms", "10s", "0.0001s"):
+        assert write_duration(parse_duration(text)) == text
+    for text in ("16Mi", "1536Ki", "1000", "0", "2Ti"):
+        assert write_size(parse_size(text)) == text
+
+
+@seeded
+@given(st.integers(1, 10**12), st.integers(0, 10**14))
+def test_what_is_written_is_read_back(milliseconds, size):
+    assert parse_duration(write_duration(milliseconds / 1000)) == pytest.approx(milliseconds / 1000, rel=1e-12)
+    assert parse_size(write_size(size)) == size
