@@ -26,6 +26,8 @@ QUERY_SECONDS = 2
 ALL_QUERIES_SECONDS = 5
 _RECOVERY_IN_PROGRESS = "55000"
 _SYNTAX_ERROR = "42601"
+_ANY_DATABASE = ""
+"""`postgres`, or another if that is gone."""
 _DATABASES = "SELECT datname FROM pg_database WHERE datallowconn AND NOT datistemplate ORDER BY 1"
 
 
@@ -41,7 +43,7 @@ class _Result:
 class CustomQueries:
     def __init__(self, settings: Settings, version: str, connect: Callable[[str], Session]) -> None:
         self._files = QueryFiles(settings.queries)
-        self._default_database = settings.app_db or settings.app_user or settings.postgres_db or "postgres"
+        self._default_database = settings.app_db or settings.app_user or settings.postgres_db or _ANY_DATABASE
         self._version = version
         self._connect = connect
         self._results: dict[str, _Result] = {}
@@ -131,7 +133,7 @@ class _Visit:
     async def rows_of(self, query: Query, default_database: str) -> list[dict[str, Any]]:
         databases = query.target_databases or [default_database]
         if patterns := [name for name in databases if set(name) & set("*?[")]:
-            existing = [row["datname"] for row in await self._fetch("postgres", _DATABASES)]
+            existing = [row["datname"] for row in await self._fetch(_ANY_DATABASE, _DATABASES)]
             matching = [name for name in existing if any(fnmatchcase(name, pattern) for pattern in patterns)]
             databases = [name for name in databases if name not in patterns] + matching
         rows: list[dict[str, Any]] = []

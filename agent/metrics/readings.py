@@ -13,6 +13,7 @@ from agent.metrics.certificates import expiry_times
 from agent.metrics.figures import AgentFigures
 from agent.metrics.page import Family, Page, family
 from agent.postgres.layout import Layout
+from agent.postgres.locations import tablespace_links
 from agent.settings.model import Settings
 from agent.wire.archive import ArchiveState, ArchiveStatus
 from agent.wire.lsn import parse_lsn
@@ -65,7 +66,8 @@ def _identity(now: Moment) -> Labelled:
 def _volumes(now: Moment, blocks: str) -> Labelled:
     """Not the archive's: that may be a network mount that hangs."""
     sizes: dict[tuple[str, ...], float | None] = {}
-    for name, path in (("data", now.layout.pgdata), ("wal", now.layout.wal)):
+    tablespaces = [(f"tablespace {link.name}", link) for link in tablespace_links(now.layout.pgdata)]
+    for name, path in (("data", now.layout.pgdata), ("wal", now.layout.wal), *tablespaces):
         with suppress(OSError):
             volume = os.statvfs(path)
             sizes[name,] = getattr(volume, blocks) * volume.f_frsize
@@ -210,7 +212,7 @@ READINGS = (
     _reading("restorable_to_timestamp_seconds", "The latest.", lambda now: now.store.restorable_to),
     _reading(
         "volume_size_bytes",
-        "The size of the volume under the data, or the WAL.",
+        "The size of the volume under the data, the WAL, or a tablespace by its OID.",
         lambda now: _volumes(now, "f_blocks"),
         "volume",
     ),

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from agent.archive.service import Archive
@@ -15,7 +16,7 @@ from agent.metrics.statistics import QUICK_VIEWS, SIZE_VIEWS, Statement
 from agent.postgres.config import MONITOR_ROLE
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
-from agent.postgres.session import Session, SqlError, SqlTimeout
+from agent.postgres.session import Session, SqlError, SqlTimeout, settings_databases
 from agent.settings.model import Settings
 from agent.system.waiting import Background
 from agent.wire.status import Status
@@ -49,7 +50,7 @@ class Metrics:
         self._status = status
         self._archive = archive
         self._figures = figures
-        self._session = self._connect("postgres", "pg_catalog")
+        self._session = self._connect("", "pg_catalog")
         self._quick = Statement(QUICK_VIEWS, programs.major)
         self._sizes = Statement(SIZE_VIEWS, programs.major)
         self._custom = self._custom_queries(programs) if settings.queries else None
@@ -58,13 +59,24 @@ class Metrics:
         self._request_times: dict[str, Histogram] = {}
         self._operations: Counter[tuple[str, str]] = Counter()
         self._operation_times: dict[str, Histogram] = {}
+        # At zero from the start, since increase() does not see a series' first sample.
+        for kind in catalog.OPERATION_KINDS:
+            self._expect_operation(kind)
         self._background = Background()
         self._scrape: asyncio.Task[bytes] | None = None
 
     def _connect(self, database: str, search_path: str = "pg_catalog,public") -> Session:
         settings = {"default_transaction_read_only": "on", "statement_timeout": "2s", "search_path": search_path}
         port = self._settings.pgport
-        return Session(self._layout.run, port, MONITOR_ROLE, database=database, is_superuser=False, settings=settings)
+        return Session(
+            self._layout.run,
+            port,
+            MONITOR_ROLE,
+            database=database or None,
+            other_databases=settings_databases(self._settings),
+            is_superuser=False,
+            settings=settings,
+        )
 
     def _custom_queries(self, programs: Programs) -> "CustomQueries":
         from agent.metrics.custom import CustomQueries
@@ -78,10 +90,14 @@ class Metrics:
             self._request_times[route] = Histogram(_REQUEST_BOUNDS)
         self._request_times[route].observe(seconds)
 
+    def _expect_operation(self, kind: str) -> None:
+        self._operations.update({(kind, "succeeded"): 0, (kind, "failed"): 0})
+        self._operation_times.setdefault(kind, Histogram(_OPERATION_BOUNDS))
+
     def observe_operation(self, kind: str, state: str, seconds: float) -> None:
-        # Both outcomes exist from the first on, so that increase() sees a later first failure.
-        self._operations.update({(kind, "succeeded"): 0, (kind, "failed"): 0, (kind, str(state)): 1})
-        self._operation_times.setdefault(kind, Histogram(_OPERATION_BOUNDS)).observe(seconds)
+        self._expect_operation(kind)
+        self._operations[kind, str(state)] += 1
+        self._operation_times[kind].observe(seconds)
 
     async def render(self) -> bytes:
         """Scrapes that overlap share one reading, so a crowd of them costs PostgreSQL no more than one."""
@@ -115,17 +131,25 @@ class Metrics:
         return page.render() if len(page) < _SAMPLES_ON_THE_LOOP else await asyncio.to_thread(page.render)
 
     async def _collect(self, name: str, statement: Statement, page: Page) -> SqlError | None:
+        error = await self._read_into(page, statement)
+        if error and error.is_answer and self._session.is_connected:
+            # A DBA may have revoked or broken one view. The others are still worth having.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_STATEMENT_SECONDS):
+                    for part in statement.parts:
+                        await self._read_into(page, part)
+        if error and self._errors.get(name) != str(error):
+            log.warning("the scrape lacks some of PostgreSQL's %s: %s", name, error)
+        self._errors[name] = str(error)
+        page.add(catalog.COLLECTOR_SUCCESS, error is None, [name])
+        return error
+
+    async def _read_into(self, page: Page, statement: Statement) -> SqlError | None:
         try:
             rows = await self._session.query(statement.sql, timeout=_STATEMENT_SECONDS, prepare=True)
         except SqlError as error:
-            if self._errors.get(name) != str(error):
-                log.warning("the scrape lacks PostgreSQL's %s: %s", name, error)
-            self._errors[name] = str(error)
-            page.add(catalog.COLLECTOR_SUCCESS, False, [name])
             return error
-        self._errors.pop(name, None)
         statement.read(rows[0], page)
-        page.add(catalog.COLLECTOR_SUCCESS, True, [name])
         return None
 
     def _add_observations(self, page: Page) -> None:

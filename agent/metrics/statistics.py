@@ -5,6 +5,7 @@ Labels are states, lock modes, databases, replicas and slots: nothing that a cli
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from agent.metrics.page import PREFIX, Family, Page, family
@@ -185,8 +186,14 @@ class Statement:
     """Several views in one round trip."""
 
     def __init__(self, views: Sequence[View], major: int) -> None:
+        self._major = major
         self._views = [view for view in views if major in view.majors]
         self.sql = "SELECT " + ", ".join(f"({view.sql}) AS {PREFIX}{at}" for at, view in enumerate(self._views))
+
+    @cached_property
+    def parts(self) -> list["Statement"]:
+        """A statement for each view."""
+        return [Statement([view], self._major) for view in self._views]
 
     def read(self, reply: Mapping[str, Any], page: Page) -> None:
         for view, rows in zip(self._views, reply.values(), strict=True):

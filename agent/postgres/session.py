@@ -80,6 +80,10 @@ class Session:
         self.is_wal_sender = False
         """Every ordinary slot was taken when it last connected."""
 
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None
+
     async def query(
         self,
         statement: Query,
@@ -129,7 +133,7 @@ class Session:
             if self._connection:
                 await self._execute("reset client_encoding")
 
-    async def _connect(self, timeout: float) -> None:
+    async def _connect(self, timeout: float, *, is_second_try: bool = False) -> None:
         named = self._named_database
         refusals = []
         for database in [named] if named else dict.fromkeys(self._seen_databases + self._usual_databases):
@@ -151,6 +155,10 @@ class Session:
             self._is_overdue = (await self._execute(_FREE_SENDERS))[0]["free"] < _SENDERS_FOR_A_CLONE
         if not named and database != USUAL_DATABASE:
             self._seen_databases = [row["datname"] for row in await self._execute_unconverted(_USABLE_DATABASES)]
+            if database == "template1" and self._seen_databases[:1] != [database] and not is_second_try:
+                # What is granted in a template would be copied into every new database.
+                self._drop()
+                await self._connect(timeout, is_second_try=True)
 
     async def _connect_to(self, database: str, timeout: float) -> None:
         try:
