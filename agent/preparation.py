@@ -12,7 +12,8 @@ from agent.api.listener import open_sockets
 from agent.control.kubernetes import KubernetesApi
 from agent.member.intent import Intent
 from agent.member.state import Member, stored_intent
-from agent.postgres import locations, wal_move
+from agent.postgres import access, locations, wal_move
+from agent.postgres.control_file import read_control_file
 from agent.postgres.data_directory import major_version
 from agent.postgres.layout import Layout
 from agent.postgres.preflight import check_place
@@ -117,6 +118,9 @@ def occupy(checked: Checked) -> int:
             for location in locations.in_use(layout).values():
                 account.own_tree(location)
     wal_move.relink_remounted(layout)
+    control, intent = read_control_file(layout.pgdata), stored_intent(layout).value
+    has_run_it = control is not None and bool(intent.volume) and intent.system_id in (None, control.system_id)
+    access.settle_closing_rule(layout, has_run_this_data=has_run_it)
     shutil.rmtree(layout.run, ignore_errors=True)
     account.make_directory(layout.run)
     if not checked.secrets.read("token"):

@@ -44,6 +44,8 @@ _SOURCES: dict[str, Sequence[Source]] = {
     "kube-scheduler": [_KUBERNETES],
     "kubectl": [_KUBERNETES],
     "kubelet": [_KUBERNETES],
+    "locale-gen": [Apt("locales")],
+    "localedef": [Apt("libc-bin")],
     "minio": [Conda("minio", ("minio-server",))],
     "mount": [Apt("mount")],
     "nft": [Apt("nftables")],

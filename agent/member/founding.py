@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from agent.member.state import Member
 from agent.postgres import data_directory, locations
+from agent.postgres.access import NEW_HBA
 from agent.postgres.control_file import ClusterState, read_control_file
 from agent.postgres.postmaster import Patience, Postmaster
 from agent.postgres.roles import keep_database, keep_password, keep_roles
@@ -25,7 +26,6 @@ from agent.wire.status import Phase
 log = logging.getLogger(__name__)
 _INITDB_SECONDS = 600
 _SCRIPT_SECONDS = 24 * 3600
-_OWN_HBA = "# pgpod puts its own lines before these, and a closing rule after them.\nlocal all all trust\n"
 
 
 async def found(member: Member) -> None:
@@ -64,7 +64,7 @@ async def _initdb(member: Member) -> None:
     finished = await member.children.run(argv, timeout=_INITDB_SECONDS, env=environment, touches_data=True)
     finished.check()
     hba = layout.staging / "pg_hba.conf"
-    await finish_in_thread(lambda: write_atomically(hba, _OWN_HBA.encode(), layout.account))
+    await finish_in_thread(lambda: write_atomically(hba, NEW_HBA.encode(), layout.account))
 
 
 def _passwd_stand_in(member: Member) -> dict[str, str]:

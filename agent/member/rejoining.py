@@ -14,7 +14,7 @@ from agent.member.divergence import fork_passed
 from agent.member.guidance import Source
 from agent.member.room import shortage_for_clone
 from agent.member.state import Member, slot_name
-from agent.postgres import data_directory, foreign_files, linked_files, locations, wal_directory
+from agent.postgres import access, data_directory, foreign_files, linked_files, locations, wal_directory
 from agent.postgres.conf_text import assignments
 from agent.postgres.control_file import read_control_file
 from agent.postgres.layout import Layout
@@ -142,6 +142,8 @@ def _stage_locations(member: Member, reply: JoinReply, tablespaces: list[Path]) 
 
 
 def _finish_copy(member: Member, data: Path, reply: JoinReply) -> None:
+    if reply.always_has_closing_rule:
+        access.inherit_closing_rule(member.layout, data)
     data_directory.mark_as_standby(member.layout, data)
 
 

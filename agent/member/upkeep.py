@@ -2,6 +2,7 @@
 
 import asyncio
 
+from agent.member.inspection import Inspection
 from agent.member.reserve import keep_reserve
 from agent.member.state import Member
 from agent.postgres import foreign_files, locations
@@ -31,6 +32,7 @@ class Upkeep:
         self._member = member
         self._passwords = Record(member.layout.state / "passwords.json", _Seen(), member.layout.account)
         self._turn = asyncio.Lock()
+        self.inspection = Inspection(member)
         self._granted_in = USUAL_DATABASE
         self.chore = Chore("keeping roles", self._keep, _INTERVAL_SECONDS)
         member.changed.on_difference(self._circumstances, self.chore.wake)

@@ -2,9 +2,13 @@
 
 import ipaddress
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z_][\w.]*)\s*=?\s*(.*)")
+_VALUE = re.compile(r"'((?:[^'\\]++|''|\\.)*+)'|([^\s#']++)")
+_ESCAPE = re.compile(r"''|\\(?:([0-7]{1,3})|.)")
+_ESCAPED_LETTERS = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
 _ESCAPES = {code: f"\\{code:03o}" for code in range(0x20)} | {ord("\\"): "\\\\", ord("'"): "''"}
 
 
@@ -16,21 +20,44 @@ def assignments(parameters: Mapping[str, str]) -> str:
     return "".join(f"{name} = {quote_value(value)}\n" for name, value in parameters.items())
 
 
-def comment_out(text: str, names: Collection[str]) -> str:
+def comment_out(text: str, names: Collection[str], prefix: str = "# set by pgpod instead: ") -> str:
     def mend(line: str) -> str:
         match = _ASSIGNMENT.match(line)
-        return f"# set by pgpod instead: {line}" if match and match[1].lower() in names else line
+        return prefix + line if match and match[1].lower() in names else line
 
     return "\n".join(map(mend, text.split("\n")))
 
 
-def read_numbers(text: str, names: Collection[str]) -> dict[str, int]:
-    found = {}
+def uncomment(text: str, prefix: str) -> str:
+    return "\n".join(line.removeprefix(prefix) for line in text.split("\n"))
+
+
+def read_assignments(text: str) -> Iterator[tuple[str, str]]:
+    """Each name, in lower case, and its value."""
     for line in text.split("\n"):
-        match = _ASSIGNMENT.match(line)
-        if match and match[1].lower() in names and (number := re.match(r"'?([0-9]{1,19})(?![0-9])", match[2])):
-            found[match[1].lower()] = int(number[1])
-    return found
+        if (match := _ASSIGNMENT.match(line)) and (value := _VALUE.match(match[2])):
+            yield match[1].lower(), value[2] or _ESCAPE.sub(_unescape, value[1])
+
+
+def _unescape(match: re.Match[str]) -> str:
+    if octal := match[1]:
+        return bytes([int(octal, 8) & 0xFF]).decode(errors="surrogateescape")
+    return _ESCAPED_LETTERS.get(match[0][1], match[0][1])
+
+
+def read_number(value: str) -> int | None:
+    """As PostgreSQL reads an integer with no unit: decimal, octal, hexadecimal, or a fraction that is rounded."""
+    value = value.strip().removeprefix("+")
+    with suppress(ValueError, OverflowError):
+        if re.fullmatch(r"0[0-7]{1,20}|0[xX][0-9a-fA-F]{1,16}", value):
+            return int(value, 16 if value[1] in "xX" else 8)
+        return round(float(value)) if len(value) < 20 else None
+    return None
+
+
+def read_numbers(text: str, names: Collection[str]) -> dict[str, int]:
+    numbers = ((name, read_number(value)) for name, value in read_assignments(text) if name in names)
+    return {name: number for name, number in numbers if number is not None}
 
 
 def quote_name(name: str) -> str:

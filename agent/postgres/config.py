@@ -5,29 +5,28 @@ Later lines win: the agent's defaults, the data directory's postgresql.conf, `pa
 
 import os
 import ssl
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from psycopg.conninfo import make_conninfo
 
-from agent.postgres.conf_text import (
-    assignments,
-    comment_out,
-    password_line,
-    quote_name,
-    quote_value,
-    read_numbers,
-    trusts_loopback,
-)
+from agent.postgres.access import INHERITED_RULE, OwnRules, read_own_rules
+from agent.postgres.auto_conf import AutoConf
+from agent.postgres.conf_files import FileSetting, read_settings
+from agent.postgres.conf_text import assignments, password_line, quote_name, quote_value, read_assignments, read_number
+from agent.postgres.config_warnings import access_warnings, settings_warnings
 from agent.postgres.control_file import SHARED_LIMITS
+from agent.postgres.data_directory import major_version
 from agent.postgres.layout import Layout
+from agent.postgres.programs import SUPPORTED_MAJORS
 from agent.postgres.server_log import LINE_PREFIX
 from agent.settings.model import Settings
-from agent.system.files import write_atomically, write_if_changed
+from agent.settings.parameters import OWNED_PARAMETERS, OWNED_WITH_TLS, enforced_parameters
+from agent.system.files import write_if_changed
 from agent.system.tls import Pems
 from agent.wire.address import split_address
+from agent.wire.warnings import StatusWarning
 
 REPLICATION_ROLE = "pgpod_replication"
 MONITOR_ROLE = "pgpod_monitor"
@@ -35,7 +34,8 @@ _MEGABYTE = 1 << 20
 # Some network file systems report exabytes, of which a quarter is more than PostgreSQL accepts.
 _MOST_MEGABYTES = (1 << 31) - 1
 _DEFAULT_LIMITS = dict(zip(SHARED_LIMITS, (100, 8, 10, 0, 64), strict=True))
-_RECOVERY_TARGETS = ("", "_lsn", "_name", "_time", "_xid")
+# The user's own, but what the agent sets for a while must hold: a failover or the archive's backlog depends on it.
+_OUTRANK_ALTER_SYSTEM = {"recovery_min_apply_delay", "wal_recycle"}
 
 
 @dataclass(frozen=True)
@@ -53,33 +53,52 @@ class Configuration:
     def __init__(self, settings: Settings, layout: Layout) -> None:
         self._settings = settings
         self._layout = layout
-        self.file = layout.run / "postgresql.conf"
+        self._auto_conf = AutoConf(layout)
+        # Not PostgreSQL's own name, since barman would restore this file over the data directory's.
+        self.file = layout.run / "pgpod.conf"
+        self.hba_file = layout.run / "pg_hba.conf"
+        self.warnings: list[StatusWarning] = []
+        """About what was last rendered."""
 
-    def render(self, user: UserConfig, for_role: Mapping[str, str], pems: Pems | None) -> bool:
-        """Whether anything changed that a running server must reload."""
+    def render(
+        self,
+        user: UserConfig,
+        for_role: Mapping[str, str],
+        pems: Pems | None,
+        reload: Callable[[], None] | None = None,
+    ) -> bool:
+        """Whether anything changed that a running server must reload.
+
+        With `reload`, nothing waits for a write to the data volume: a thread makes it, and then calls that.
+        """
         layout = self._layout
-        owned = self._owned(layout.pgdata, layout.run) | dict(for_role)
-        files = {"pg_hba.conf": self._hba(user.pg_hba).encode(errors="surrogateescape")}
+        owned = self._owned(layout.pgdata, layout.run, for_role)
+        written = self._as_written(user)
+        hba_file = layout.pgdata / (written["hba_file"].value if "hba_file" in written else "pg_hba.conf")
+        rules = read_own_rules(hba_file)
+        inherits_rule = not rules.asks_for_closing_rule and (layout.pgdata / INHERITED_RULE).exists()
+        files = {self.hba_file.name: self._hba(user.pg_hba, rules, inherits_rule).encode(errors="surrogateescape")}
         if pems:
             # PostgreSQL refuses a key that others can read, which is how Secrets are mounted.
             files |= {"tls.crt": pems.cert, "tls.key": pems.key}
             owned |= {"ssl": "on", "ssl_cert_file": f"{layout.run}/tls.crt", "ssl_key_file": f"{layout.run}/tls.key"}
         files[self.file.name] = self._text(layout.pgdata, user.parameters, owned)
         changed = [write_if_changed(layout.run / name, content, layout.account) for name, content in files.items()]
-        return self._disown_auto_conf(owned.keys() - {"wal_retrieve_retry_interval"}) or any(changed)
+        if major_version(layout.pgdata):
+            self.warnings = [
+                *access_warnings(layout.pgdata, hba_file, rules, inherits_rule),
+                *settings_warnings(self._settings, self._own_file(layout.pgdata), written),
+            ]
+        for_good = owned.keys() & {*OWNED_PARAMETERS, *OWNED_WITH_TLS}
+        return self._auto_conf.mend(for_good, owned.keys() & _OUTRANK_ALTER_SYSTEM, reload) or any(changed)
 
     def render_private(self, pgdata: Path, directory: Path, parameters: Mapping[str, str]) -> Path:
         """For a server that only the agent talks to, on a socket in `directory`."""
-        owned = self._owned(pgdata, directory) | {
-            "listen_addresses": "",
-            "unix_socket_directories": str(directory),
-            "archive_mode": "off",
-            "synchronous_standby_names": "",
-            "ssl": "off",
-        }
+        private = {"listen_addresses": "", "unix_socket_directories": str(directory), "archive_mode": "off"}
+        owned = self._owned(pgdata, directory, private | {"ssl": "off"})
         account = self._layout.account
         account.make_directory(directory)
-        write_if_changed(directory / "pg_hba.conf", b"local all all trust\n", account)
+        write_if_changed(directory / self.hba_file.name, b"local all all trust\n", account)
         write_if_changed(directory / self.file.name, self._text(pgdata, parameters, owned), account)
         return directory / self.file.name
 
@@ -108,27 +127,22 @@ class Configuration:
             defaults["wal_keep_size"] = f"{min(megabytes // 16, 512)}MB"
         return defaults | ({"archive_timeout": "5min"} if self._settings.archives else {})
 
-    def _owned(self, pgdata: Path, directory: Path) -> dict[str, str]:
+    def _owned(self, pgdata: Path, directory: Path, for_role: Mapping[str, str]) -> dict[str, str]:
         settings = self._settings
         sockets = [directory]
         if settings.socket_dir and self._may_write_in(settings.socket_dir):
             sockets.append(settings.socket_dir)
-        return {
+        worked_out = {
+            "config_file": f"{directory}/{self.file.name}",
             "data_directory": str(pgdata),
-            "hba_file": f"{directory}/pg_hba.conf",
+            "external_pid_file": f"{directory}/postgres.pid",
+            "hba_file": f"{directory}/{self.hba_file.name}",
             "listen_addresses": settings.listen_host or "*",
+            "log_line_prefix": LINE_PREFIX,
             "port": str(settings.pgport),
             "unix_socket_directories": ",".join(quote_name(str(path)) for path in sockets),
-            "log_destination": "stderr",
-            "logging_collector": "off",
-            "log_line_prefix": LINE_PREFIX,
-            "hot_standby": "on",
-            "restart_after_crash": "off",
-            "wal_log_hints": "on",
-            "primary_conninfo": "",
-            "primary_slot_name": "",
-            "recovery_target_timeline": "latest",
-        } | {f"recovery_target{kind}": "" for kind in _RECOVERY_TARGETS}
+        } | ({"archive_library": ""} if "archive_command" in for_role else {})
+        return enforced_parameters(worked_out | dict(for_role), major_version(pgdata) or SUPPORTED_MAJORS[-1])
 
     def _may_write_in(self, directory: Path) -> bool:
         if not os.access(directory, os.W_OK):
@@ -136,8 +150,8 @@ class Configuration:
         found, account = directory.stat(), self._layout.account
         return not account.is_borrowed or found.st_uid == account.uid or bool(found.st_mode & 0o002)
 
-    def _hba(self, user_lines: Sequence[str]) -> str:
-        superuser = quote_name(self._settings.postgres_user)
+    def _hba(self, user_lines: Sequence[str], rules: OwnRules, inherits_rule: bool) -> str:
+        superuser, method = quote_name(self._settings.postgres_user), self._settings.postgres_host_auth_method
         host = "hostssl" if self._settings.tls_cert else "host"
         lines = [
             f"local all {superuser},{MONITOR_ROLE} trust",
@@ -145,24 +159,28 @@ class Configuration:
             f"{host} replication,all {REPLICATION_ROLE} all scram-sha-256",
             f"host all {REPLICATION_ROLE},{MONITOR_ROLE} all reject",
             *user_lines,
-            *(line for line in _read(self._layout.pgdata / "pg_hba.conf").splitlines() if not trusts_loopback(line)),
-            f"host all all all {self._settings.postgres_host_auth_method}",
+            *rules.lines,
         ]
+        if inherits_rule or (rules.asks_for_closing_rule and not rules.unreadable):
+            lines.append(f"host all all all {method}")
+        elif not rules.unreadable:
+            # Behind a sidecar everyone comes from loopback, so these ask for a password, and yield to every other rule.
+            lines += [f"{line} {method}" for line in rules.loopback_lines]
         return "".join(f"{line}\n" for line in lines if line.strip() and not line.lstrip().startswith("#"))
 
-    def _disown_auto_conf(self, names: set[str]) -> bool:
-        """ALTER SYSTEM would otherwise outrank the agent, and a clone would carry its values along."""
-        path = self._layout.pgdata / "postgresql.auto.conf"
-        text = _read(path)
-        if (mended := comment_out(text, names)) == text:
-            return False
-        write_atomically(path, mended.encode(errors="surrogateescape"), self._layout.account)
-        return True
+    def _as_written(self, user: UserConfig) -> dict[str, FileSetting]:
+        """What would be in force if the agent owned nothing."""
+        auto_conf = self._auto_conf
+        return (
+            read_settings(self._own_file(self._layout.pgdata))
+            | {name: FileSetting(value, self.file) for name, value in user.parameters.items()}
+            | {name: FileSetting(value, auto_conf.path) for name, value in read_assignments(auto_conf.as_written())}
+        )
 
     def configured_limits(self, user: UserConfig) -> dict[str, int]:
-        pgdata = self._layout.pgdata
-        text = _read(self._own_file(pgdata)) + "\n" + assignments(user.parameters)
-        return _DEFAULT_LIMITS | read_numbers(text + _read(pgdata / "postgresql.auto.conf"), SHARED_LIMITS)
+        written = self._as_written(user)
+        numbers = {name: read_number(written[name].value) for name in SHARED_LIMITS if name in written}
+        return _DEFAULT_LIMITS | {name: number for name, number in numbers.items() if number is not None}
 
     def write_credentials(self, password: str | None, pems: Pems | None) -> None:
         """libpq reads the files at each attempt, so a new password needs no reload and breaks no open stream."""
@@ -192,9 +210,3 @@ class Configuration:
             options="-c wal_sender_timeout=20s",
             **security,
         )
-
-
-def _read(path: Path) -> str:
-    with suppress(FileNotFoundError):
-        return path.read_text(errors="surrogateescape")
-    return ""

@@ -74,7 +74,9 @@ class Postmaster:
         """Whether it accepts connections."""
         if not self.child or self.child.code is not None or self.is_stopping:
             return False
-        self._was_ready = self._was_ready or says_ready(self._pgdata)
+        if not self._was_ready and says_ready(self._pgdata):
+            self._was_ready = True
+            self._complaints.clear()
         return self._was_ready
 
     @property
@@ -117,11 +119,8 @@ class Postmaster:
             is_echo = record.backend == "startup" and record.message == self._last_message
             self._last_message = record.message
             log.log(logging.DEBUG if is_echo else record.level, "%s", record.message, extra={"fields": record.fields})
-            if record.backend == "postmaster" and record.message.startswith("database system is ready"):
-                self._complaints.clear()
             is_the_servers = record.backend in ("postmaster", "startup", "") or record.severity == "PANIC"
-            is_about_settings = record.backend == "postmaster" and record.message.startswith(("invalid", "unrecog"))
-            if is_the_servers and (record.level >= logging.ERROR or is_about_settings):
+            if is_the_servers and (record.level >= logging.ERROR or record.is_about_settings):
                 self._complaints = [*self._complaints, record.message][-_COMPLAINTS_KEPT:]
             self._on_record(record)
 

@@ -62,6 +62,8 @@ def _check_access(where: str, path: Path, layout: Layout) -> None:
     existing = next(place for place in (path, *path.parents) if os.path.lexists(place))
     if not existing.is_dir():
         raise BadSettings(f"{where}, and {existing} is not a directory; choose another place")
+    if os.statvfs(existing).f_flag & os.ST_RDONLY:
+        raise BadSettings(f"{where}, and the volume under {existing} is read-only; mend it, or mount it for writing")
     if not os.access(existing, os.R_OK | os.W_OK | os.X_OK):
         raise BadSettings(
             f"{where}, and user {os.geteuid()} may not write in {existing}; change its owner, or set fsGroup"

@@ -8,13 +8,19 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-LINE_PREFIX = "\x1f%p\x1f%b\x1f%e\x1f%u\x1f%d\x1f"
+from agent.postgres.log_words import UNKNOWN, english_label
+
+# A client chooses its user and database, and could put the separator there. So its address comes before them.
+LINE_PREFIX = "\x1f%p\x1f%b\x1f%e\x1f%r\x1f%a\x1f%u\x1f%d\x1f"
+_SESSION_FIELDS = ("client", "application", "user", "database")
 # No field can run over its separator, so the time is linear whatever a client puts into its message.
-_LINE = re.compile("\x1f([0-9]{1,10})\x1f([^\x1f]*)\x1f(\\w{5})\x1f([^\x1f]*)\x1f([^\x1f]*)\x1f(.+?):  (.*)")
+_LINE = re.compile("\x1f([0-9]{1,10})\x1f([^\x1f]*)\x1f(\\w{5})\x1f" + "([^\x1f]*)\x1f" * 4 + "(.+?):  (.*)")
+_NOT_GIVEN = {"", "00000", *UNKNOWN}
 _DETAILS = ("DETAIL", "HINT", "QUERY", "CONTEXT", "LOCATION", "STATEMENT")
 _LEVELS = {"WARNING": logging.WARNING, "ERROR": logging.ERROR, "FATAL": logging.ERROR, "PANIC": logging.ERROR}
 # A session that a shutdown ends, or that comes before the server is ready, is nothing to wake anyone for.
 _ROUTINE = ("57P01", "57P03")
+_BAD_SETTING = ("22023", "42601", "42704", "F0000")
 # Before its configuration is read, the postmaster writes with the built-in prefix.
 _EARLY_LINE = re.compile(r"\d{4}-\S+ \S+ \S+ \[([0-9]{1,10})\] (\w+):  (.*)")
 
@@ -32,6 +38,12 @@ class ServerRecord:
         return logging.DEBUG if self.severity.startswith("DEBUG") else _LEVELS.get(self.severity, logging.INFO)
 
     @property
+    def is_about_settings(self) -> bool:
+        """The postmaster logs what is wrong in a configuration file as mere information, and then gives up."""
+        has_early_prefix = "severity" not in self.fields
+        return self.backend == "postmaster" and (has_early_prefix or self.fields.get("sqlstate") in _BAD_SETTING)
+
+    @property
     def backend(self) -> str:
         return str(self.fields.get("backend", ""))
 
@@ -41,15 +53,19 @@ def parse_lines(lines: Iterable[str]) -> list[ServerRecord]:
     records: list[ServerRecord] = []
     for line, continuation in _with_continuations(lines):
         if match := _LINE.fullmatch(line):
-            pid, backend, sqlstate, user, database, severity, text = match.groups()
+            pid, backend, sqlstate, *session, label, text = match.groups()
+            severity = english_label(label, sqlstate)
             if severity in _DETAILS and records and records[-1].fields.get("pid") == int(pid):
                 records[-1].fields[severity.lower()] = text + continuation
                 continue
-            named = {"backend": backend, "severity": severity, "sqlstate": sqlstate, "user": user, "database": database}
-            given = {key: value for key, value in named.items() if value not in ("", "00000", "[unknown]")}
+            named = {"backend": backend, "severity": severity, "sqlstate": sqlstate}
+            named |= zip(_SESSION_FIELDS, session, strict=True)
+            given = {key: value for key, value in named.items() if value not in _NOT_GIVEN}
             records.append(ServerRecord(text, severity, {"pid": int(pid), **given}))
         elif match := _EARLY_LINE.fullmatch(line):
-            records.append(ServerRecord(match[3], match[2], {"pid": int(match[1]), "backend": "postmaster"}))
+            records.append(
+                ServerRecord(match[3], english_label(match[2]), {"pid": int(match[1]), "backend": "postmaster"})
+            )
         else:
             # That is how the postmaster refuses settings that contradict each other.
             records.append(ServerRecord(line, "FATAL" if line.startswith("postgres: ") else "LOG"))

@@ -73,6 +73,15 @@ def pave_way_to(layout: Layout, own: History, timeline: int) -> None:
         write_atomically(layout.wal / history_name(missing), content, layout.account)
 
 
+def holds_wal_beyond(wal: Path, position: int, segment_size: int) -> bool:
+    """Whether the segment after that of `position` has been received."""
+    following = position // segment_size + 1
+    with suppress(OSError):
+        found = (name for name, (_, number) in segments(wal, segment_size).items() if number == following)
+        return any(holds_wal(wal / name, following * segment_size) for name in found)
+    return False
+
+
 def holds_wal(segment: Path, start: int) -> bool:
     """A recycled segment has a future name, and still the address of its past in its first page."""
     with segment.open("rb") as file:

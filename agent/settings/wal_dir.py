@@ -30,6 +30,8 @@ def named_wal_dirs(settings: Settings) -> dict[str, Path]:
     """The WAL directory, under each name that it was given by."""
     in_arguments = split_initdb_arguments(settings.postgres_initdb_args)[1]
     named = {
+        "PGPOD_WAL_DIR": settings.wal_dir,
+        "POSTGRES_INITDB_WALDIR": settings.postgres_initdb_waldir,
         "--waldir in POSTGRES_INITDB_ARGS": None if in_arguments is None else Path(os.path.normpath(in_arguments)),
     }
     return {name: path for name, path in named.items() if path}

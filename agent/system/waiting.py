@@ -78,6 +78,8 @@ async def poll(condition: Callable[[], Awaitable[object]], timeout: float) -> bo
 async def finish_in_thread(work: Callable[[], T]) -> T:
     """A thread cannot be cancelled, so its caller must not move on while it still changes files."""
     task = asyncio.ensure_future(asyncio.to_thread(work))
+    # An error that comes after the caller was cancelled concerns nobody, and is no bug to be logged.
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
     try:
         return await asyncio.shield(task)
     finally:

@@ -9,7 +9,7 @@ from agent.cli.main import pgpod
 from agent.member.plan import RULES
 from agent.metrics.catalog import agent_families, postgres_families
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
-from agent.settings.parameters import OWNED, OWNED_WITH_TLS
+from agent.settings.parameters import OWNED_PARAMETERS, OWNED_WITH_TLS
 from agent.wire.operations import Request
 from agent.wire.status import Status
 from tests.harness.manual import write_section
@@ -43,9 +43,14 @@ def _settings():
 
 
 def _owned():
-    owned = {**OWNED, **{name: f"with TLS on, {why}" for name, why in OWNED_WITH_TLS.items()}}
-    rows = [(_code(name for name in owned if owned[name] == why), why) for why in dict.fromkeys(owned.values())]
-    return _table(["Parameters", "Why, or what to use"], rows)
+    groups = {}
+    for name, owned in OWNED_PARAMETERS.items():
+        in_files = "Kept while the agent is given none" if owned.only_with_archive else "Overridden"
+        groups.setdefault((owned.advice, in_files), []).append(name)
+    for name, why in OWNED_WITH_TLS.items():
+        groups.setdefault((f"with TLS on, {why}", "Kept while the agent is given none"), []).append(name)
+    rows = [(_code(names), *words) for words, names in groups.items()]
+    return _table(["Parameters", "Why, or what to use", "In the data directory's files"], rows)
 
 
 def commands(group=pgpod, path="pgpod"):

@@ -64,11 +64,19 @@ def test_a_verifier_matches_its_password_alone():
 
 
 def test_a_record_gathers_its_details_and_continuation_lines():
-    prefix = "\x1f7\x1fclient backend\x1f22012\x1fme\x1fdb\x1f"
+    prefix = "\x1f7\x1fclient backend\x1f22012\x1f10.0.0.1(5000)\x1fshop\x1fme\x1fdb\x1f"
     lines = [f"{prefix}ERROR:  one", "\ttwo", f"{prefix}STATEMENT:  select", "\t1/0", "sh: not found"]
     error, stray = parse_lines(lines)
     assert (error.message, error.fields["statement"], error.fields["user"]) == ("one\ntwo", "select\n1/0", "me")
     assert (stray.message, stray.fields) == ("sh: not found", {})
+    assert (error.fields["client"], error.fields["application"]) == ("10.0.0.1(5000)", "shop")
+
+
+def test_the_language_of_the_log_changes_neither_levels_nor_details():
+    prefix = "\x1f7\x1fclient backend\x1f22012\x1f[local]\x1f[unbekannt]\x1fme\x1fdb\x1f"
+    german, other = parse_lines([f"{prefix}FEHLER:  eins", f"{prefix}ASTUCE :  deux", f"{prefix}HATA:  üç"])
+    assert (german.severity, german.fields["hint"], other.severity) == ("ERROR", "deux", "ERROR")
+    assert "application" not in german.fields
 
 
 @SEEDED

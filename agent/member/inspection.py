@@ -1,0 +1,58 @@
+"""Looks the data over for what people have left there that will hurt later, and marks its locations as in use."""
+
+import asyncio
+from collections.abc import Iterator
+from pathlib import Path
+
+from agent.member.state import SLOT_PREFIX, Member
+from agent.postgres import foreign_files, locations
+from agent.system.waiting import Chore
+from agent.wire.data_warnings import WarningCode
+from agent.wire.warnings import StatusWarning
+
+_INTERVAL_SECONDS = 10
+
+
+class Inspection:
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._unreadable: list[Path] = []
+        self.chore = Chore("inspecting the data directory", self._inspect, _INTERVAL_SECONDS)
+        member.changed.on_difference(lambda: member.sight.sample is not None, self.chore.wake)
+        member.warnings.add_source(lambda: member.config.warnings)
+        member.warnings.add_source(self._warnings)
+
+    async def _inspect(self) -> None:
+        # With the server down, a step may be moving or rewinding what this would write into.
+        if self._member.postmaster.is_ready:
+            await asyncio.to_thread(self._look_at_disk)
+
+    def _look_at_disk(self) -> None:
+        layout = self._member.layout
+        for location in locations.in_use(layout).values():
+            locations.mark_as_used(layout, location)
+        self._unreadable = foreign_files.unreadable(layout)
+
+    def _warnings(self) -> Iterator[StatusWarning]:
+        member = self._member
+        if not (sample := member.sight.sample):
+            return
+        if self._unreadable:
+            yield StatusWarning(
+                code=WarningCode.UNREADABLE_FILE,
+                message=f"PostgreSQL may not read {self._unreadable[0]}, so backups of this member, clones of it and "
+                "rewinds against it fail; move that out of PGDATA, or change its owner",
+            )
+        for slot in sample.slots:
+            if slot["restartLsn"] and not slot["active"] and not slot["slotName"].startswith(SLOT_PREFIX):
+                yield StatusWarning(
+                    code=WarningCode.INACTIVE_SLOT,
+                    message=f"nothing reads the replication slot {slot['slotName']}, which holds back WAL; if it is "
+                    f"left over, run: select pg_drop_replication_slot('{slot['slotName']}')",
+                )
+        if sample.has_apply_delay and member.settings.candidate:
+            yield StatusWarning(
+                code=WarningCode.DELAYED_CANDIDATE,
+                message="this replica has recovery_min_apply_delay, but is a candidate, so a change of roles can "
+                "replay it to the present; set PGPOD_CANDIDATE=false",
+            )

@@ -1,0 +1,62 @@
+"""Keeps ALTER SYSTEM, which outranks every other file, from outranking the agent."""
+
+import logging
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+from agent.postgres.conf_text import comment_out, uncomment
+from agent.postgres.layout import Layout
+from agent.system.files import write_atomically
+
+log = logging.getLogger(__name__)
+_OWNED = "# set by pgpod instead: "
+_SUSPENDED = "# suspended by pgpod for now: "
+
+
+class AutoConf:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._writer = ThreadPoolExecutor(1, "auto-conf")
+        self._writing: Future[None] | None = None
+        self.path = layout.pgdata / "postgresql.auto.conf"
+
+    def _read(self) -> str:
+        with suppress(FileNotFoundError):
+            return self.path.read_text(errors="surrogateescape")
+        return ""
+
+    def as_written(self) -> str:
+        """With everything that a person set."""
+        return uncomment(uncomment(self._read(), _OWNED), _SUSPENDED)
+
+    def _mended(self, owned: Collection[str], suspended: Collection[str]) -> str | None:
+        text = self._read()
+        mended = comment_out(comment_out(uncomment(text, _SUSPENDED), suspended, _SUSPENDED), owned, _OWNED)
+        return None if mended == text else mended
+
+    def mend(self, owned: Collection[str], suspended: Collection[str], then: Callable[[], None] | None) -> bool:
+        """Comments out `owned` for good, and `suspended` until it is no longer named. Returns whether it did.
+
+        With `then`, a thread writes and calls that afterwards, so that a stalled disk holds nobody up.
+        """
+
+        def write() -> bool:
+            if (text := self._mended(owned, suspended)) is not None:
+                write_atomically(self.path, text.encode(errors="surrogateescape"), self._layout.account)
+            return text is not None
+
+        def write_and_tell() -> None:
+            try:
+                if write() and then:
+                    then()
+            except OSError as error:
+                log.error("cannot write %s: %s", self.path, error.strerror)
+
+        is_busy = self._writing is not None and not self._writing.done()
+        if not is_busy and self._mended(owned, suspended) is None:
+            return False
+        if then is None:
+            return self._writer.submit(write).result()
+        self._writing = self._writer.submit(write_and_tell)
+        return False
