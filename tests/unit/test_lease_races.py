@@ -1,0 +1,153 @@
+"""The Lease and the promises around it, when replies are lost or late and agents restart."""
+
+import asyncio
+import copy
+from dataclasses import replace
+
+import pytest
+
+from agent.cluster.promises import Promises, knows_of_another_primary
+from agent.control.kubernetes import ApiError
+from agent.control.lease import Lease, LeaseRecord, Sighting
+from agent.settings.model import Settings
+from agent.wire.peer import ConfirmRequest
+from tests.harness.reports import primary, replica
+
+REQUEST = ConfirmRequest(name="b", holder="a_v", timeline=1, seconds=600, lock_id="here", lease_version="5")
+
+
+class Store:
+    """One Lease, with compare-and-swap. `after_next` runs between a call's effect and its reply."""
+
+    namespace = "test"
+
+    def __init__(self):
+        self.item, self.after_next = None, None
+
+    async def call(self, method, _path, body=None, *, timeout):
+        version = self.item and self.item["metadata"]["resourceVersion"]
+        if method != "GET":
+            if body["metadata"].get("resourceVersion") != version:
+                raise ApiError("conflict", 409)
+            metadata = body["metadata"] | {"resourceVersion": str(int(version or 0) + 1)}
+            self.item = {"metadata": metadata, "spec": body["spec"]}
+        reply, hook, self.after_next = copy.deepcopy(self.item), self.after_next, None
+        if hook:
+            await hook()
+        return reply
+
+
+def lease_of(store, identity, lock_id="here"):
+    return Lease(store, Settings(lease_duration="600s"), identity, lock_id, lambda: None)
+
+
+def seen(version, **record):
+    record = LeaseRecord(**{"leader": "a_v", "lock_id": "here", "timeline": 1, "reserved": 1} | record)
+    return Sighting(str(version), None if record.is_released else record.leader, 600, record, 0)
+
+
+def test_a_reply_that_was_overtaken_does_not_take_the_lease_away():
+    async def story():
+        store = Store()
+        old, new = lease_of(store, "a_v"), lease_of(store, "b_v")
+        await old.hold(LeaseRecord(), None)
+        store.after_next = lambda: new.hold(LeaseRecord(), "1")
+        await new.read()
+        return new
+
+    new = asyncio.run(story())
+    assert new.is_mine and new.seen.version == "2"
+
+
+def test_a_lease_restored_to_a_lower_version_is_still_read():
+    async def story():
+        store = Store()
+        holder = lease_of(store, "a_v")
+        await holder.hold(LeaseRecord(), None)
+        backup = store.item
+        await holder.hold(LeaseRecord(), "1")
+        store.item = backup
+        return await holder.read()
+
+    assert asyncio.run(story()).version == "1"
+
+
+def test_a_write_with_no_reply_is_in_doubt_until_the_lease_changes():
+    async def lose_reply():
+        raise ApiError("no answer")
+
+    async def story():
+        store = Store()
+        contender = lease_of(store, "b_v")
+        await lease_of(store, "a_v").hold(LeaseRecord(), None)
+        await contender.read()
+        assert not contender.may_become_mine
+        store.after_next = lose_reply
+        with pytest.raises(ApiError):
+            await contender.hold(LeaseRecord(), "1")
+        assert contender.may_become_mine and not contender.is_mine
+        await contender.read()
+        assert contender.is_mine and not contender.may_become_mine
+
+    asyncio.run(story())
+
+
+def test_the_holder_is_one_run_and_stops_when_another_writes():
+    async def story():
+        store = Store()
+        first, restarted, namesake = (lease_of(store, "a_v", lock) for lock in ("here", "here", "on a copy"))
+        await first.hold(LeaseRecord(), None)
+        await restarted.read(), await namesake.read()
+        assert restarted.is_mine and not namesake.is_mine and namesake.seconds_until_free() > 500
+        held_until = first.held_until
+        await namesake.hold(LeaseRecord(), "1")
+        await first.read()
+        assert not first.is_mine and first.held_until < held_until - 400
+
+    asyncio.run(story())
+
+
+@pytest.mark.parametrize(
+    ("sighting", "is_ended"),
+    [
+        (seen(6), False),
+        (seen(6, is_released=True), True),
+        (seen(4, is_released=True), False),
+        (seen(6, is_released=True, lock_id="on a copy"), False),
+        (seen(7, is_released=True, leader="b_v"), False),
+        (seen(7, is_released=True, reserved=2), False),
+        (Sighting(None, None, 600, None, 0), False),
+    ],
+)
+def test_a_promise_ends_only_by_the_release_of_its_holder(sighting, is_ended):
+    promises = Promises(None)
+    promises.give(REQUEST)
+    assert promises.last_given_to == ("a", "here")
+    assert promises.note_lease(sighting) is is_ended and (promises.seconds_left == 0) is is_ended
+
+
+@pytest.mark.parametrize(
+    ("sightings", "is_ended"),
+    [
+        ([], False),
+        ([seen(5), seen(5)], False),
+        ([seen(5), seen(6)], True),
+        ([seen(5, is_released=True)], True),
+        ([seen(5), seen(6, leader="c_v", reserved=2), seen(7, leader="c_v", reserved=2, is_released=True)], False),
+    ],
+)
+def test_an_agent_that_starts_assumes_a_promise_until_the_holder_writes_again(sightings, is_ended):
+    promises = Promises(600)
+    for sighting in sightings:
+        promises.note_lease(sighting)
+    assert (promises.seconds_left == 0) is is_ended
+
+
+def test_no_holder_is_confirmed_beside_a_namesake_a_successor_or_a_later_timeline():
+    me, holder = replica("b"), primary("a", lock_id="here")
+    assert not knows_of_another_primary(REQUEST, me, [holder], seen(5))
+    assert not knows_of_another_primary(REQUEST, me, [], None)
+    assert knows_of_another_primary(REQUEST, me, [], seen(6, lock_id="on a copy"))
+    assert knows_of_another_primary(REQUEST, me, [primary("a", lock_id="on a copy")], seen(5))
+    assert knows_of_another_primary(REQUEST, me, [], replace(seen(6), holder="c_v"))
+    assert knows_of_another_primary(REQUEST, replica("b", timeline=2), [], seen(5))
