@@ -35,7 +35,7 @@ from agent.cluster.switchover import hand_over
 from agent.cluster.synchronous import SynchronousReplicas
 from agent.cluster.tenure import Tenure
 from agent.cluster.wal_comparison import WalComparison
-from agent.control.proxy import wait_for_proxy
+from agent.control.proxy import may_be_in_mesh, wait_for_proxy
 from agent.member.guidance import Source
 from agent.member.live_settings import LiveSettings, check_parameters
 from agent.member.loop import Loop
@@ -97,7 +97,12 @@ class Agent:
         self._member = member
         self._until_bootstrapped = until_bootstrapped
         self._background = background = Background()
-        self._client = Client(cluster=settings.cluster, tokens=self._tokens, tls=lambda: checked.certificates.client)
+        self._client = Client(
+            cluster=settings.cluster,
+            tokens=self._tokens,
+            tls=lambda: checked.certificates.client,
+            may_be_in_mesh=may_be_in_mesh(settings),
+        )
         self._loop = Loop(
             member, self._join, lambda: may_start_primary(self._cluster), until_bootstrapped=until_bootstrapped
         )
@@ -123,7 +128,7 @@ class Agent:
         self._reloader = Reloader(member, watch, checked.source, upkeep.chore.wake)
         self._steward = None if tenure else Steward(cluster, following, self._client)
         self._chores: list[Chore] = [watch.chore, upkeep.chore, following.chore, slots.chore, Gossip(cluster).chore]
-        self._chores += [comparison.chore, member.warnings.chore]
+        self._chores += [comparison.chore, member.warnings.chore, upkeep.inspection.chore]
         if tenure:
             election = Election(cluster, tenure, following, watch)
             self._chores += [tenure.chore, election.chore, Labels(member, tenure).chore]

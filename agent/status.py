@@ -34,6 +34,8 @@ _UNSTREAMED_NEWS_SECONDS = 0.1
 _NEWS_WAIT_SECONDS = 0.15
 _LAG_IS_KNOWN_SECONDS = 3
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_NO_SLOT = "every connection slot of PostgreSQL is taken"
+_SHUTTING_DOWN = ("57P01", "57P02", "57P03")
 _SERVING_PHASES = (Phase.RUNNING, Phase.DISK_FULL)
 
 
@@ -114,11 +116,11 @@ class StatusMaker:
         member = self._member
         settings, sight = member.settings, member.sight
         archive = member.archive.status()
-        is_full = not sample and sight.is_out_of_connections and member.postmaster.is_ready
-        is_primary = sample.is_primary if sample else is_full and member.started_as is Role.PRIMARY
-        phase, reason = self._phase(sample, is_full, archive.wal_volume_free_bytes)
+        is_shut_out = not sample and sight.serves_others and member.postmaster.is_ready
+        is_primary = sample.is_primary if sample else is_shut_out and member.started_as is Role.PRIMARY
+        phase, reason = self._phase(sample, is_shut_out, archive.wal_volume_free_bytes)
         serving = Serving(
-            trouble=None if (sample or is_full) and phase in _SERVING_PHASES else reason or phase,
+            trouble=None if (sample or is_shut_out) and phase in _SERVING_PHASES else reason or phase,
             is_primary=is_primary,
             has_caught_up=member.has_caught_up or (sample is not None and self._watch.note_catching_up(sample)),
             seconds_cut_off=self._watch.seconds_cut_off,
@@ -141,6 +143,7 @@ class StatusMaker:
             "pending_restart": bool(member.pending_restart),
             "pending_restart_for_decrease": any(member.pending_restart.values()),
             "pending_restart_settings": list(member.pending_restart),
+            "pending_agent_restart": member.pending_agent_restart,
             "settings_error": member.live.error and redact(member.live.error),
             "is_pg_rewind_running": phase is Phase.REWINDING,
             "might_be_unavailable": phase in DOWN_ON_PURPOSE,
@@ -155,21 +158,26 @@ class StatusMaker:
             "total_instance_size": format_size(member.size_bytes) if member.size_bytes else "",
             "is_pod_ready": not_ready is None,
         }
-        return Look(Status.model_validate(fields | _positions(sample)), serving, sample is not None or is_full)
+        return Look(Status.model_validate(fields | _positions(sample)), serving, sample is not None or is_shut_out)
 
-    def _phase(self, sample: Sample | None, is_full: bool, free_bytes: int | None) -> tuple[Phase, str | None]:
+    def _phase(self, sample: Sample | None, is_shut_out: bool, free_bytes: int | None) -> tuple[Phase, str | None]:
         member = self._member
         if sample:
             self._watch.note_ready()
         phase, reason = member.describe()
         if phase is not Phase.RUNNING:
             return phase, reason
-        if is_full:
-            return phase, "every connection slot of PostgreSQL is taken"
+        error = None if sample else member.sight.error
+        if is_shut_out:
+            return phase, _NO_SLOT if member.sight.is_out_of_connections else f"PostgreSQL refuses the agent: {error}"
         if member.postmaster.is_frozen:
             return Phase.UNRESPONSIVE, "the postmaster was stopped by a signal, and takes no new connection"
+        if error and member.is_disk_full:
+            return Phase.DISK_FULL, f"a volume of the data is full; PostgreSQL resumes once there is room ({error})"
+        if error and error.is_answer and error.sqlstate not in _SHUTTING_DOWN:
+            return Phase.FAILED, f"PostgreSQL refuses the agent: {error}"
         if not sample:
-            return Phase.UNRESPONSIVE, str(member.sight.error or "PostgreSQL does not answer")
+            return Phase.UNRESPONSIVE, str(error or "PostgreSQL does not answer")
         if (stall := self._watch.progress.stall) and stall.is_hang:
             return Phase.UNRESPONSIVE, stall.reason
         if self._watch.refuses_connections:
@@ -188,7 +196,7 @@ class StatusMaker:
         elif not sample.is_streaming and member.guidance.waiting:
             return member.guidance.waiting[1]
         stall = self._watch.progress.stall
-        return stall.reason if stall else None
+        return stall.reason if stall else _NO_SLOT if sample.is_out_of_connections else None
 
     def _lag(self, sample: Sample | None) -> int | None:
         member = self._member

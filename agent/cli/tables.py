@@ -42,7 +42,7 @@ def printable(value: object) -> str:
 
 
 def cluster_view(cluster: ClusterReply) -> RenderableType:
-    members = sorted(cluster.members, key=lambda member: (getattr(member, "name", "~"), member.address))
+    members = sorted(cluster.members, key=lambda member: (member.name or "~", member.address))
     synchronous = {
         sender.application_name
         for member in members
@@ -54,8 +54,8 @@ def cluster_view(cluster: ClusterReply) -> RenderableType:
     rows = []
     for member in members:
         if isinstance(member, SilentMember):
-            rows.append(([_NOTHING, member.address, _NOTHING, "unreachable", *[_NOTHING] * 5], "red"))
-            notes.append(f"{member.address}: {member.error}")
+            rows.append(([member.name or _NOTHING, member.address, _NOTHING, "unreachable", *[_NOTHING] * 5], "red"))
+            notes.append(f"{member.name or member.address}: {member.error}")
         else:
             rows.append((_row(member, member.name in synchronous), _style(member)))
             notes += [f"{member.name}: {note}" for note in _notes(member)]
@@ -108,6 +108,8 @@ def _notes(member: Status) -> list[str]:
         notes.append(f"the last edit of the settings was refused: {member.settings_error}")
     if member.pending_restart_settings:
         notes.append(f"waiting for a restart: {', '.join(member.pending_restart_settings)}")
+    if member.pending_agent_restart:
+        notes.append(f"waiting for a restart of the pod: {', '.join(member.pending_agent_restart)}")
     return notes
 
 

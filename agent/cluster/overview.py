@@ -12,13 +12,20 @@ _CALL_SECONDS = 1.5
 
 
 async def describe_cluster(cluster: Cluster) -> ClusterReply:
+    def name_of(address: str) -> str | None:
+        if report := cluster.peers.last_reports([address])[address]:
+            return report.name
+        return next((known.name for known in cluster.peers.known.members if known.address == address), None)
+
     async def ask(address: str) -> Status | SilentMember:
         try:
             return Status.model_validate(await cluster.peers.send("GET", address, "/pg/status", timeout=_CALL_SECONDS))
         except Trouble as error:
-            return SilentMember(address=address, error=str(error))
+            return SilentMember(address=address, error=str(error), name=name_of(address))
         except ValidationError:
-            return SilentMember(address=address, error="its status cannot be read by this release")
+            return SilentMember(
+                address=address, error="its status cannot be read by this release", name=name_of(address)
+            )
 
     async def ask_self() -> Status | SilentMember:
         return (await cluster.status.look()).status

@@ -58,7 +58,7 @@ class Reporter:
             is_fenced=intent.is_fenced,
             is_terminating=member.is_terminating,
             may_write=member.may_write,
-            is_primary=sight.is_primary or (sight.is_out_of_connections and member.started_as is Role.PRIMARY),
+            is_primary=sight.is_primary or (sight.serves_others and member.started_as is Role.PRIMARY),
             is_synchronous=member.guidance.synchronous_replicas > 0,
             is_standby=sample is not None and not sample.is_primary,
             is_streaming=sample is not None and sample.is_streaming,

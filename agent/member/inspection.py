@@ -7,8 +7,7 @@ from pathlib import Path
 from agent.member.state import SLOT_PREFIX, Member
 from agent.postgres import foreign_files, locations
 from agent.system.waiting import Chore
-from agent.wire.data_warnings import WarningCode
-from agent.wire.warnings import StatusWarning
+from agent.wire.warnings import StatusWarning, WarningCode
 
 _INTERVAL_SECONDS = 10
 

@@ -127,6 +127,7 @@ class Reloader:
         settings = await asyncio.to_thread(self._source.load)
         member.secrets.adopt(settings)
         self._settings = settings
+        self._member.pending_agent_restart = self._not_live()
         config = user_config(settings)
         if config.parameters != member.live.config.parameters:
             await check_parameters(config.parameters, member.layout, member.programs, member.children)
@@ -157,7 +158,7 @@ class Reloader:
         good, member.live.config = member.live.config, UserConfig(member.live.config.parameters, config.pg_hba)
         try:
             member.render()
-            lines = (member.layout.run / "pg_hba.conf").read_text(errors="replace").split("\n")
+            lines = (member.config.hba_file).read_text(errors="replace").split("\n")
             errors = await member.sight.query(_HBA_ERRORS)
         finally:
             member.live.config = good

@@ -15,6 +15,8 @@ from agent.postgres.session import TOO_MANY_CONNECTIONS, Session, SqlError
 from agent.postgres.timelines import History
 from agent.postgres.wal_end import WalEnd
 
+# Its role may not log in, or finds no database to use.
+_NOT_ADMITTED = ("28000", "3D000", "42501", "55000")
 _DEFAULT_SEGMENT_SIZE = 16 << 20
 _REPLAY_STATE = """
 select bool_or(backend_type = 'startup' and wait_event = 'RecoveryRetrieveRetryInterval') as is_idle,
@@ -76,6 +78,15 @@ class Sight:
     @property
     def is_out_of_connections(self) -> bool:
         return self.error is not None and self.error.sqlstate == TOO_MANY_CONNECTIONS
+
+    @property
+    def serves_others(self) -> bool:
+        """The server turns the agent away for a reason that need not hold for its clients."""
+        is_about_the_agent = self.error is not None and self.error.sqlstate in _NOT_ADMITTED
+        return self.is_out_of_connections or (is_about_the_agent and self.was_primary)
+
+    def has_wal_beyond(self, position: int) -> bool:
+        return wal_directory.holds_wal_beyond(self._layout.wal, position, self.segment_size)
 
     @property
     def is_primary(self) -> bool:

@@ -1,5 +1,6 @@
 """The member as the rest of the agent sees it: give it an intent and guidance, and read what it is doing."""
 
+import asyncio
 import dataclasses
 import hashlib
 import logging
@@ -8,6 +9,7 @@ import re
 import secrets as random_secrets
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from agent.archive.service import Archive, ArchiveView
@@ -19,6 +21,7 @@ from agent.member.sight import Sight
 from agent.member.warnings import Warnings
 from agent.postgres.config import Configuration, synchronous_standby_names
 from agent.postgres.layout import Layout
+from agent.postgres.locations import tablespace_links
 from agent.postgres.postmaster import Postmaster
 from agent.postgres.programs import Programs
 from agent.postgres.server_log import ServerRecord
@@ -35,7 +38,7 @@ from agent.wire.status import Phase, Role
 
 log = logging.getLogger(__name__)
 SLOT_PREFIX = "pgpod_"
-_TIMELINE_CHOICE_SECONDS = 30
+_FULL_BELOW_BYTES = 1 << 20
 _RECORD_SECONDS = 10
 
 
@@ -119,8 +122,9 @@ class Member:
         self.limit_overrides: dict[str, int] = {}
         self.pending_restart: dict[str, bool] = {}
         """Settings that wait for a restart, and whether each is a shared limit being lowered."""
+        self.pending_agent_restart: list[str] = []
+        """Edited settings that wait for a restart of the pod."""
         self.size_bytes = 0
-        self._has_chosen_timeline = False
 
     def new_session(self) -> Session:
         settings = self.settings
@@ -190,10 +194,13 @@ class Member:
 
     @property
     def is_disk_full(self) -> bool:
-        """PostgreSQL needs room for a new segment and a little more."""
-        place = self.layout.wal if self.sight.control else self.layout.state
+        """PostgreSQL needs room for a new segment and a little more, and replay needs room in every tablespace."""
+        layout = self.layout
         try:
-            return free_bytes(place) < 2 * self.sight.segment_size
+            if free_bytes(layout.wal if self.sight.control else layout.state) < 2 * self.sight.segment_size:
+                return True
+            tablespaces = tablespace_links(layout.pgdata) if self.intent.role is Role.REPLICA else []
+            return any(free_bytes(place) < _FULL_BELOW_BYTES for place in (layout.state, *tablespaces))
         except OSError:
             return False
 
@@ -204,7 +211,10 @@ class Member:
         if self.intent.is_fenced and not self.postmaster.child:
             return Phase.FENCED, "PostgreSQL is kept down; `pgpod unfence` lets it run again"
         if self.failure and self.is_disk_full:
-            return Phase.DISK_FULL, f"the data volume is full; PostgreSQL resumes once there is room ({self.failure})"
+            return (
+                Phase.DISK_FULL,
+                f"a volume of the data is full; PostgreSQL resumes once there is room ({self.failure})",
+            )
         if self.failure:
             return Phase.FAILED, self.failure
         if self.activity:
@@ -215,12 +225,13 @@ class Member:
         return waiting or (Phase.STARTING, "PostgreSQL is about to start")
 
     def configure(self) -> None:
-        if self.render():
+        loop = asyncio.get_running_loop()
+        if self.render(lambda: loop.call_soon_threadsafe(self.postmaster.reload)):
             self.postmaster.reload()
 
-    def render(self) -> bool:
+    def render(self, reload: Callable[[], object] | None = None) -> bool:
         self.config.write_credentials(self.secrets.read("replication_password"), self.certificates.pems)
-        return self.config.render(self.live.config, self.role_parameters(), self.certificates.pems)
+        return self.config.render(self.live.config, self.role_parameters(), self.certificates.pems, reload)
 
     def role_parameters(self) -> dict[str, str]:
         guidance, settings = self.guidance, self.settings
@@ -267,12 +278,9 @@ class Member:
         self.started_as = role
         if role is Role.PRIMARY:
             self.sight.wal_end = None
-        self._has_chosen_timeline = self.has_asked_for_wal = False
+        self.has_asked_for_wal = False
 
     def _on_record(self, record: ServerRecord) -> None:
-        if record.backend == "startup" and record.message == "entering standby mode":
-            self._has_chosen_timeline = True
-            self.changed.ring()
         self.has_asked_for_wal |= record.backend == "walreceiver"
         if record.backend in ("postmaster", "startup", "walreceiver"):
             self.server_spoke.ring()
@@ -280,12 +288,6 @@ class Member:
     def _archive_view(self) -> ArchiveView:
         postmaster, primary, place = self.postmaster, self.primary_report, self.sight.place
         is_following = self.started_as is Role.REPLICA and postmaster.is_alive
-        # A standby that finds a newer history while it starts adopts it unchecked, even when it is past the fork.
-        is_choosing_timeline = (
-            is_following
-            and not (self._has_chosen_timeline or postmaster.was_ready)
-            and time.monotonic() - postmaster.started_at < _TIMELINE_CHOICE_SECONDS
-        )
         is_changing = (
             self.guidance.is_detached or self.guidance.is_claiming or (postmaster.is_stopping and is_following)
         )
@@ -296,6 +298,6 @@ class Member:
             history=history_of(primary) if primary else place.history if place and not is_replica else None,
             is_primary=self.sight.was_primary and postmaster.is_ready,
             is_following=is_following,
-            may_fetch=is_replica and not is_changing and not is_choosing_timeline,
+            may_fetch=is_replica and not is_changing,
             upstream_last_archived=primary.last_archived if primary else None,
         )

@@ -88,7 +88,9 @@ class Watch:
             return _FREE_REPLAY_SECONDS
         if self.progress.stall:
             return 1
-        is_settled = sample and (sample.is_primary or (sample.is_streaming and member.has_caught_up))
+        is_settled = sample and (
+            sample.is_primary or sample.is_delaying or (sample.is_streaming and member.has_caught_up)
+        )
         if not is_settled or self.unresponsive_since:
             return 0.25 if member.guidance.primary else 1
         return member.settings.lease_duration / 4 if member.settings.uses_lease and member.sight.is_primary else None
@@ -170,13 +172,16 @@ class Watch:
             return
         can_fetch = "restore_command" in member.archive.parameters()
         stuck = sample.taken_at - max(member.sight.moved_at, self._primary_since)
-        is_too_late = sample.position < primary.oldest_wal and not sample.is_paused
-        if is_too_late and stuck > (_STRANDED_WITH_ARCHIVE_SECONDS if can_fetch else _STRANDED_SECONDS):
+        is_too_late = sample.position < primary.oldest_wal and not (sample.is_paused or sample.is_delaying)
+        is_stuck = is_too_late and stuck > (_STRANDED_WITH_ARCHIVE_SECONDS if can_fetch else _STRANDED_SECONDS)
+        # After a restart, a standby reports only what it has replayed, and streams once its own WAL is used up.
+        if is_stuck and not (member.sight.has_wal_beyond(sample.position) and not member.has_asked_for_wal):
             member.beyond_repair = "the primary no longer has the WAL that it needs"
         member.changed.ring()
 
     def note_catching_up(self, sample: Sample) -> bool:
         member = self._member
+        member.has_caught_up |= sample.is_delaying
         if sample.is_streaming and (primary := member.primary_report):
             is_near = max(primary.position, sample.sender_position) - sample.replayed <= _CAUGHT_UP_BYTES
             member.has_caught_up |= is_near and sample.timeline == primary.timeline
@@ -188,7 +193,11 @@ class Watch:
         member = self._member
         if not member.guidance.primary or member.sight.is_streaming:
             return 0
-        return time.monotonic() - max(self._primary_since, member.sight.streamed_at, member.postmaster.started_at)
+        since = max(self._primary_since, member.sight.streamed_at, member.postmaster.started_at)
+        if (sample := member.sight.sample) and sample.has_apply_delay and not member.has_asked_for_wal:
+            # A delayed replica that was restarted does not try to stream until it has replayed its own WAL.
+            since = time.monotonic() if sample.is_delaying else max(since, member.sight.moved_at)
+        return time.monotonic() - since
 
     def _check_limits(self) -> None:
         """A standby halts where its primary raised a limit past its own, and only a restart lets it go on."""

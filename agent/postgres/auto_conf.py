@@ -35,7 +35,7 @@ class AutoConf:
         mended = comment_out(comment_out(uncomment(text, _SUSPENDED), suspended, _SUSPENDED), owned, _OWNED)
         return None if mended == text else mended
 
-    def mend(self, owned: Collection[str], suspended: Collection[str], then: Callable[[], None] | None) -> bool:
+    def mend(self, owned: Collection[str], suspended: Collection[str], then: Callable[[], object] | None) -> bool:
         """Comments out `owned` for good, and `suspended` until it is no longer named. Returns whether it did.
 
         With `then`, a thread writes and calls that afterwards, so that a stalled disk holds nobody up.

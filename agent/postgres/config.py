@@ -54,9 +54,9 @@ class Configuration:
         self._settings = settings
         self._layout = layout
         self._auto_conf = AutoConf(layout)
-        # Not PostgreSQL's own name, since barman would restore this file over the data directory's.
+        # Not PostgreSQL's own names, since barman would restore these files over the data directory's.
         self.file = layout.run / "pgpod.conf"
-        self.hba_file = layout.run / "pg_hba.conf"
+        self.hba_file = layout.run / "pgpod-hba.conf"
         self.warnings: list[StatusWarning] = []
         """About what was last rendered."""
 
@@ -65,7 +65,7 @@ class Configuration:
         user: UserConfig,
         for_role: Mapping[str, str],
         pems: Pems | None,
-        reload: Callable[[], None] | None = None,
+        reload: Callable[[], object] | None = None,
     ) -> bool:
         """Whether anything changed that a running server must reload.
 

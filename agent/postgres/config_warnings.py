@@ -8,8 +8,7 @@ from agent.postgres.access import INHERITED_RULE, OwnRules
 from agent.postgres.conf_files import FileSetting
 from agent.postgres.conf_text import read_number
 from agent.settings.model import Settings
-from agent.wire.data_warnings import WarningCode
-from agent.wire.warnings import StatusWarning
+from agent.wire.warnings import StatusWarning, WarningCode
 
 
 def access_warnings(pgdata: Path, hba_file: Path, rules: OwnRules, inherits_rule: bool) -> Iterator[StatusWarning]:

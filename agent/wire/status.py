@@ -125,6 +125,8 @@ class Status(Model):
     """Among them is a lower value for a limit that standbys share with their primary."""
     pending_restart_settings: list[str] = Field(default_factory=list)
     """Their names."""
+    pending_agent_restart: list[str] = Field(default_factory=list)
+    """Edited settings that wait for a restart of the pod."""
     settings_error: str | None = None
     """Why the last edit of the settings was refused; the last good ones keep running."""
     is_pg_rewind_running: bool = False
@@ -174,6 +176,8 @@ class Status(Model):
 class SilentMember(Model):
     address: str
     error: str
+    name: str | None = None
+    """If this member has heard from it before."""
 
 
 class ClusterReply(Model):

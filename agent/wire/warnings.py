@@ -14,6 +14,12 @@ class WarningCode(StrEnum):
     DUPLICATE_NAME = "duplicate_name"
     REPLICA_DIVERGED = "replica_diverged"
     NO_PG_WALDUMP = "no_pg_waldump"
+    ACCESS_WIDENED = "access_widened"
+    CONFIGURATION_MISSING = "configuration_missing"
+    DELAYED_CANDIDATE = "delayed_candidate"
+    INACTIVE_SLOT = "inactive_slot"
+    PARAMETER_OVERRIDDEN = "parameter_overridden"
+    UNREADABLE_FILE = "unreadable_file"
 
 
 class StatusWarning(Model):

@@ -39,3 +39,10 @@ def test_a_narrow_terminal_keeps_one_line_for_each_member(shown):
 
 def test_a_members_words_are_shown_as_text(shown):
     assert shown(200, member("db-0", reason="[red]full[/red]\x1b[2J\nnext"))[-1] == "db-0: [red]full[/red] [2J next"
+
+
+def test_an_unreachable_member_keeps_its_name_and_place_and_a_pending_pod_restart_shows(shown):
+    silent = {"name": "db-0", "address": "z:8000", "error": "it refused"}
+    lines = shown(200, member("db-1", pendingAgentRestart=["PGPOD_FAILOVER"]), silent)
+    assert lines[1].startswith("db-0 z:8000 - unreachable")
+    assert lines[-2:] == ["db-0: it refused", "db-1: waiting for a restart of the pod: PGPOD_FAILOVER"]
