@@ -5,19 +5,14 @@ then, the rest of its file keeps whatever the recycled file held. Both files hol
 """
 
 import os
-import struct
 from pathlib import Path
 
 from agent.archive.store import CHUNK
-from agent.archive.wal_files import PAGE_BYTES, page_contents
+from agent.archive.wal_files import PAGE_BYTES, RECORD_HEADER, page_contents, page_header, record_offsets
 from agent.postgres.timelines import parse_segment_name
 
-_PAGE_ADDRESS = struct.Struct("=8xQ")
-_CONTINUED_BYTES = struct.Struct("=16xI")
-# A record's header: its length, its kind and its resource manager.
-_RECORD = struct.Struct("=I12xBB6x")
 _SMALLEST_SEGMENT = 1 << 20
-_SWITCH = (_RECORD.size, 0x40, 0)
+_SWITCH = (RECORD_HEADER.size, 0x40, 0)
 
 
 def wal_length(descriptor: int, name: str) -> int:
@@ -25,7 +20,7 @@ def wal_length(descriptor: int, name: str) -> int:
     size = os.fstat(descriptor).st_size
     start = parse_segment_name(name, size)[1] * size
     written = 0
-    while written < size and _PAGE_ADDRESS.unpack(os.pread(descriptor, 16, written))[0] == start + written:
+    while written < size and page_header(os.pread(descriptor, 24, written), 0)[0] == start + written:
         written += PAGE_BYTES
     if not written:
         return size
@@ -33,27 +28,21 @@ def wal_length(descriptor: int, name: str) -> int:
     first = max(0, written - 2 * PAGE_BYTES)
     pages = os.pread(descriptor, written - first, first)
     contents = b"".join(page_contents(pages, first))
-    end = _end_of_switch(contents, _CONTINUED_BYTES.unpack_from(pages)[0])
+    end = _end_of_switch(contents, page_header(pages, 0)[1])
     return size if end is None else written - (len(contents) - end)
 
 
 def _end_of_switch(contents: bytes, continued_bytes: int) -> int | None:
-    offset = _aligned(continued_bytes)
-    is_rest_of_switch = continued_bytes in (8, 16) and contents[offset - 8 : offset - 6] == bytes(_SWITCH[1:])
-    if is_rest_of_switch and not any(contents[offset:]):
-        return offset
-    while offset + _RECORD.size <= len(contents):
-        length, kind, manager = _RECORD.unpack_from(contents, offset)
-        if (length, kind & 0xF0, manager) == _SWITCH:
-            return offset + _RECORD.size
-        if length < _RECORD.size:
-            break
-        offset += _aligned(length)
+    # It may even have begun in the segment before.
+    is_rest_of_switch = continued_bytes in (8, 16) and contents[continued_bytes - 8 :].startswith(bytes(_SWITCH[1:]))
+    if is_rest_of_switch and not any(contents[continued_bytes:]):
+        return continued_bytes
+    for offset in record_offsets(contents, continued_bytes):
+        if (end := offset + RECORD_HEADER.size) <= len(contents):
+            length, kind, manager = RECORD_HEADER.unpack_from(contents, offset)
+            if (length, kind & 0xF0, manager) == _SWITCH:
+                return end
     return None
-
-
-def _aligned(length: int) -> int:
-    return (length + 7) & ~7
 
 
 def clear_padding(path: Path) -> None:

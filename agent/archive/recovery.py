@@ -1,38 +1,35 @@
 """Replays archived WAL into an unpacked backup, with a PostgreSQL that no client can reach."""
 
 import asyncio
-import logging
-import re
-import signal
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from agent.archive.bridge import Answer, Bridge
 from agent.archive.catalog import Catalog
+from agent.archive.compression import Corrupt
 from agent.archive.destinations import PARALLEL
 from agent.archive.fetch import Prefetcher
+from agent.archive.private_server import replay
 from agent.archive.recovery_settings import private_parameters
 from agent.archive.repository import Repository
+from agent.archive.restore_locations import RestoreLocations
 from agent.archive.restore_plan import Attempt
-from agent.archive.store import Absent
+from agent.archive.store import OUTAGE_SECONDS, Absent
+from agent.archive.tablespace_records import Creation, find_creations
 from agent.archive.threads import Threads
-from agent.archive.wal_files import is_segment
+from agent.archive.wal_files import PAGE_BYTES, is_history, is_segment
 from agent.postgres.conf_text import assignments
-from agent.postgres.control_file import ClusterState, read_control_file
 from agent.postgres.layout import Layout
-from agent.postgres.postmaster import says_ready
 from agent.postgres.programs import Programs
 from agent.postgres.timelines import history_name, parse_segment_name
 from agent.settings.model import Settings
 from agent.settings.values import RestoreTarget
-from agent.system.children import Child, Children, LineReader, describe_exit
+from agent.system.children import Children
 from agent.system.files import write_if_changed
-from agent.system.waiting import Backoff, poll
+from agent.system.waiting import Backoff, finish_in_thread
 from agent.wire.errors import Trouble
 
-log = logging.getLogger(__name__)
-
-_NOT_REACHED = "recovery ended before configured recovery target was reached"
 _TRIES = 4
 
 
@@ -49,6 +46,7 @@ class Recovery:
         repository: Repository,
         catalog: Catalog,
         attempt: Attempt,
+        locations: RestoreLocations,
         on_progress: Callable[[float], None],
     ) -> None:
         self._data = data
@@ -59,13 +57,14 @@ class Recovery:
         self._repository = repository
         self._catalog = catalog
         self._attempt = attempt
+        self._locations = locations
         self._on_progress = on_progress
         self._threads = Threads(PARALLEL)
         self._bridge = Bridge(layout.run, "restore", layout.account, Answer.ABORT)
         self._files = Prefetcher(layout.state / "restore-fetch", layout.account, self._fetch)
         self._given: dict[str, str] = {}
         self._failure: Exception | None = None
-        self._complaints: list[str] = []
+        self._creations: dict[str, list[Creation]] = {}
         self._furthest = -1
 
     async def run(self, target: RestoreTarget | None, parameters: Mapping[str, str]) -> bool:
@@ -83,48 +82,23 @@ class Recovery:
             await self._files.close()
 
     async def _replay(self, target: RestoreTarget | None) -> bool:
-        write_if_changed(self._data / "recovery.signal", b"", self._layout.account)
-        self._complaints.clear()
+        await finish_in_thread(lambda: write_if_changed(self._data / "recovery.signal", b"", self._layout.account))
         self._furthest = -1
-        reader = LineReader(self._on_log)
-        try:
-            server = self._children.spawn(
-                self._command(target),
-                env={"LC_MESSAGES": "C", "LANGUAGE": ""},
-                stdout=reader.write_end,
-                stderr=reader.write_end,
-                death_signal=signal.SIGQUIT,
-                touches_data=True,
-            )
-            was_promoted = await self._see_through(server)
-        finally:
-            reader.close()
+        outcome = await replay(self._data, self._command(target), self._children)
         if self._failure:
             raise self._failure
-        fell_short = any(_NOT_REACHED in line for line in self._complaints)
-        said = "; ".join(self._complaints[-4:])
-        if not was_promoted and not fell_short:
-            raise Trouble(f"PostgreSQL {describe_exit(server.code or 0)} during recovery: {said}")
+        for alias, refusal in self._locations.refusals.items():
+            if f'directory "{alias}"' in outcome.complaints:
+                raise refusal
+        if not outcome.was_promoted and not outcome.fell_short:
+            raise outcome.failure()
         # Having read the last segment to its end, PostgreSQL asks for the next.
-        if (target is None or fell_short) and self._furthest < self._attempt.segments.stop:
+        if (target is None or outcome.fell_short) and self._furthest < self._attempt.segments.stop:
             name = self._catalog.name_of(max(self._furthest, self._attempt.segments.start))
-            raise Trouble(f"the segment {name} is corrupt: PostgreSQL could not replay it to its end: {said}")
-        return was_promoted
-
-    async def _see_through(self, server: Child) -> bool:
-        async def is_over() -> bool:
-            return server.code is not None or says_ready(self._data)
-
-        try:
-            await poll(is_over, float("inf"))
-            was_ready = server.code is None
-            server.signal(signal.SIGINT)
-            await server.wait()
-        finally:
-            server.signal(signal.SIGQUIT)
-            await server.wait()
-        control = read_control_file(self._data)
-        return was_ready and control is not None and control.state == ClusterState.SHUT_DOWN
+            raise Trouble(
+                f"the segment {name} is corrupt: PostgreSQL could not replay it to its end: {outcome.complaints}"
+            )
+        return outcome.was_promoted
 
     def _command(self, target: RestoreTarget | None) -> list[str | Path]:
         parameters = private_parameters(self._layout, self._settings) | {
@@ -145,23 +119,17 @@ class Recovery:
         write_if_changed(file, assignments(self._given | parameters).encode(), self._layout.account)
         return [self._programs / "postgres", "-D", self._data, f"--config-file={file}"]
 
-    def _on_log(self, lines: list[str]) -> None:
-        for line in lines:
-            is_complaint = re.match(
-                r"postgres:|FATAL|PANIC|HINT: +(Increase|Set)|LOG: +(invalid|incorrect|unexpected|record with)", line
-            )
-            if is_complaint:
-                self._complaints = [*self._complaints[-9:], " ".join(line.split())]
-            is_routine = "restored log file" in line
-            log.log(logging.DEBUG if is_routine else logging.INFO, "recovery: %s", line)
-
     async def _on_request(self, name: str, local_name: str) -> Answer:
         try:
             wanted = self._stored_names(name)
             if not wanted:
                 return Answer.NO
             await asyncio.wait([self._files.want(wanted)])
-            await self._files.deliver(wanted[0], self._data / "pg_wal" / local_name)
+            await self._files.deliver(wanted[0], path := self._data / "pg_wal" / local_name)
+            if is_segment(name):
+                start = parse_segment_name(name, self._catalog.segment_size)[1] * self._catalog.segment_size
+                creations = self._creations.pop(wanted[0])
+                await finish_in_thread(lambda: self._locations.redirect(path, start, creations))
         except Absent as error:
             if not is_segment(name) and name != history_name(self._catalog.history.timeline):
                 return Answer.NO
@@ -187,13 +155,31 @@ class Recovery:
         return [catalog.name_of(ahead) for ahead in range(number, min(number + PARALLEL + 1, segments.stop))]
 
     async def _fetch(self, name: str, path: Path) -> None:
-        backoff = Backoff(0.5, 5)
+        size, backoff = self._catalog.segment_size, Backoff(0.5, 5)
+        patience = self._settings.archive_command_timeout + (OUTAGE_SECONDS if self._repository.store.is_remote else 0)
+
+        def get() -> None:
+            self._repository.get_wal(name, path)
+            if not is_history(name):
+                number = parse_segment_name(name, size)[1]
+                with open(path, "rb", buffering=0) as file:
+                    found = find_creations(file.fileno(), number * size, lambda: self._first_page_of(number + 1))
+                    self._creations[name] = list(found)
+
         while True:
             try:
-                return await self._threads.run(
-                    lambda: self._repository.get_wal(name, path), self._settings.archive_command_timeout
-                )
+                return await self._threads.run(get, patience)
             except Trouble as error:
                 if type(error) is not Trouble or backoff.failures + 1 == _TRIES or path.exists():
                     raise
             await asyncio.sleep(backoff.next_delay())
+
+    def _first_page_of(self, number: int) -> bytes:
+        """Blocks. Empty if replay cannot go on into that segment."""
+        name = self._catalog.name_of(number) if number in self._attempt.segments else self._attempt.partial
+        page = b""
+        with suppress(Absent, Corrupt):
+            for chunk in self._repository.read_wal(name) if name else ():
+                if len(page := page + chunk) >= PAGE_BYTES:
+                    return page
+        return b""

@@ -17,6 +17,7 @@ from agent.settings.model import Settings
 from agent.system.account import Account
 from agent.system.children import Children
 from agent.system.files import write_atomically, write_if_changed
+from agent.system.waiting import finish_in_thread
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,8 @@ class DataSettings:
             # Huge pages that the node has and the pod may not use end in a bus error.
             "huge_pages": "off",
         }
+        if any(path.is_dir() and not path.is_symlink() for path in self._data.glob("pg_tblspc/*")):
+            parameters["allow_in_place_tablespaces"] = "on"
         # An extension may write WAL records that only it can replay.
         if libraries := await self.configured("shared_preload_libraries"):
             parameters["shared_preload_libraries"] = libraries
@@ -87,7 +90,8 @@ class DataSettings:
             log.warning("the restored data needs %s; added to postgresql.conf", " ".join(assignments(raised).split()))
             path = self._data / "postgresql.conf"
             added = f"\n# Added by pgpod's restore, since the data needs it.\n{assignments(raised)}".encode()
-            write_atomically(path, (path.read_bytes() if path.exists() else b"") + added, account)
+            content = (path.read_bytes() if path.exists() else b"") + added
+            await finish_in_thread(lambda: write_atomically(path, content, account))
 
 
 def private_parameters(layout: Layout, settings: Settings) -> dict[str, str]:

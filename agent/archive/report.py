@@ -154,7 +154,7 @@ class Reporter:
             figures,
             last_backup_time=last.finished,
             last_backup_seconds=last.finished - last.started,
-            last_backup_bytes=last.stored_bytes,
+            last_backup_bytes=last.total_stored_bytes,
             restorable_from=first_moment,
             restorable_to=last_moment,
         )

@@ -1,7 +1,7 @@
 """The stored format: one system's WAL and base backups in a store. Every call blocks.
 
 <system ID>/wal/<file name>.zst
-<system ID>/base/<backup ID>/base.tar.zst
+<system ID>/base/<backup ID>/base.tar.zst    and <OID>.tar.zst for each tablespace; .0001 and so on continue a file
 <system ID>/base/<backup ID>/backup.json     written last; a backup without it does not exist
 <system ID>/owner/<number>.json              the highest number names the cluster that may write here
 <system ID>/end.json                         a segment that was archived, so that the loss of the last ones shows
@@ -13,6 +13,7 @@ import os
 import re
 import struct
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -24,11 +25,14 @@ from agent.archive.padding import wal_length
 from agent.archive.store import CHUNK, Absent, Store
 from agent.archive.wal_files import HEADER_BYTES, WAL_FILE_NAME, is_history, is_segment, segment_fault
 from agent.postgres.timelines import SEGMENT_NAME, History, history_name
-from agent.wire.archive import Backup
+from agent.wire.archive import Backup, StoredTablespace, StoredTar
 from agent.wire.base import Model
 from agent.wire.errors import Trouble
 
 FORMAT = 1
+# Of a backup that is more than base.tar.zst. The first release refuses it, rather than restore a part of it.
+_FORMAT_OF_SEVERAL_FILES = 2
+LINKED = "linked"
 BACKUP_ID = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{6}")
 # A skippable frame, which the zstd program passes over: its magic, its length, the format and the closing time.
 _TRAILER = struct.Struct("<IIId")
@@ -70,6 +74,9 @@ class Repository:
         self.store = store
         self.system_id = system_id
         self.url = f"{store.url}/{system_id}"
+
+    def patiently(self) -> "Repository":
+        return Repository(self.store.patiently(), self.system_id)
 
     def _wal_key(self, name: str) -> str:
         return f"{self.system_id}/wal/{name}.zst"
@@ -194,7 +201,9 @@ class Repository:
         """Returns an archive of its own, which restores what this one did."""
         root = f"{self.system_id}/former/{place}"
         for directory in ("base", "wal"):
-            self.store.move_directory(f"{self.system_id}/{directory}", f"{root}/{self.system_id}/{directory}")
+            self.store.patiently().move_directory(
+                f"{self.system_id}/{directory}", f"{root}/{self.system_id}/{directory}"
+            )
         self.store.delete([f"{self.system_id}/end.json"])
         return f"{self.store.url}/{root}"
 
@@ -207,36 +216,57 @@ class Repository:
         self.store.delete(map(self._wal_key, names))
         self.store.sweep(f"{self.system_id}/wal")
 
-    def put_backup_data(self, backup_id: str, tar: Iterable[bytes], expected_bytes: int) -> tuple[int, str]:
-        """The size and the SHA-256 of what was stored."""
-        digest, size = hashlib.sha256(), 0
+    def _piece_key(self, backup_id: str, name: str, number: int) -> str:
+        return self._backup_key(backup_id, f"{name}.tar.zst" + (f".{number:04d}" if number else ""))
 
-        def content() -> Iterator[bytes]:
+    def put_tar(self, backup_id: str, name: str, tar: Iterable[bytes], expected_bytes: int) -> StoredTar:
+        digest, size, stored, pieces = hashlib.sha256(), 0, 0, 0
+
+        def counted() -> Iterator[bytes]:
             nonlocal size
-            for chunk in compress(tar):
-                digest.update(chunk)
+            for chunk in tar:
                 size += len(chunk)
                 yield chunk
 
-        self.store.put_large(self._backup_key(backup_id, "base.tar.zst"), content(), expected_bytes)
-        return size, digest.hexdigest()
+        def piece(first: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
+            nonlocal stored
+            full = stored + self.store.largest_file(expected_bytes)
+            for chunk in chain([first], rest):
+                digest.update(chunk)
+                stored += len(chunk)
+                yield chunk
+                if stored >= full:
+                    return
 
-    def read_backup_data(self, backup: Backup) -> Iterator[bytes]:
-        """The tar stream. Trust none of it before the end is reached."""
-        key = self._backup_key(backup.id, "base.tar.zst")
-        digest = hashlib.sha256()
+        packed = compress(counted())
+        for first in packed:
+            self.store.put_large(self._piece_key(backup_id, name, pieces), piece(first, packed), expected_bytes)
+            pieces += 1
+        return StoredTar(size_bytes=size, stored_bytes=stored, sha256=digest.hexdigest(), pieces=pieces)
+
+    def read_tar(self, backup: Backup, tar: StoredTar) -> Iterator[bytes]:
+        """The backup's own, or one of those it lists. Trust none of it before the end is reached."""
+        name = str(tar.oid) if isinstance(tar, StoredTablespace) else "base" if tar is backup else LINKED
+        url, digest = f"{self.store.url}/{self._piece_key(backup.id, name, 0)}", hashlib.sha256()
 
         def stored() -> Iterator[bytes]:
-            for chunk in self.store.read(key):
-                digest.update(chunk)
-                yield chunk
+            for number in range(tar.pieces):
+                for chunk in self.store.read(self._piece_key(backup.id, name, number)):
+                    digest.update(chunk)
+                    yield chunk
 
-        yield from decompress(stored(), f"{self.store.url}/{key}")
-        if digest.hexdigest() != backup.sha256:
-            raise Corrupt(f"{self.store.url}/{key} is corrupt: its SHA-256 is not the one in backup.json")
+        yield from decompress(stored(), url)
+        if digest.hexdigest() != tar.sha256:
+            raise Corrupt(f"{url} is corrupt: its SHA-256 is not the one in backup.json")
+
+    def read_backup_data(self, backup: Backup) -> Iterator[bytes]:
+        """Every tar file of it, one after the other."""
+        for tar in filter(None, (backup, *backup.tablespaces, backup.linked_files)):
+            yield from self.read_tar(backup, tar)
 
     def complete_backup(self, backup: Backup) -> None:
-        self.store.put_new(self._backup_key(backup.id, "backup.json"), [_record(backup)])
+        version = _FORMAT_OF_SEVERAL_FILES if backup.tablespaces or backup.pieces > 1 else FORMAT
+        self.store.put_new(self._backup_key(backup.id, "backup.json"), [_record(backup, version)])
 
     def backup_ids(self) -> list[str]:
         """Oldest first, the unfinished ones too."""
@@ -244,17 +274,17 @@ class Repository:
 
     def backup(self, backup_id: str) -> Backup | None:
         key = self._backup_key(backup_id, "backup.json")
-        backup = self._read_record(key, Backup, "a backup")
+        backup = self._read_record(key, Backup, "a backup", _FORMAT_OF_SEVERAL_FILES)
         if backup and backup.id != backup_id:
             raise Corrupt(f"{self.store.url}/{key} is corrupt: it describes the backup {backup.id}")
         return backup
 
-    def _read_record(self, key: str, model: type[M], what: str) -> M | None:
+    def _read_record(self, key: str, model: type[M], what: str, newest: int = FORMAT) -> M | None:
         try:
             record = orjson.loads(_small(self.store.read(key), f"{self.store.url}/{key}").removeprefix(b"\xef\xbb\xbf"))
-            if record["format"] != FORMAT:
+            if record["format"] not in range(FORMAT, newest + 1):
                 raise Corrupt(
-                    f"{self.store.url}/{key} has format {record['format']!r} and this pgpod reads {FORMAT}; "
+                    f"{self.store.url}/{key} has format {record['format']!r} and this pgpod reads up to {newest}; "
                     "run the release that wrote it, or a later one"
                 )
             return model.model_validate(record)
@@ -268,8 +298,8 @@ class Repository:
         self.store.delete_directory(f"{self.system_id}/base/{backup_id}")
 
 
-def _record(model: Model) -> bytes:
-    return orjson.dumps({"format": FORMAT, **model.model_dump(mode="json")}, option=orjson.OPT_INDENT_2) + b"\n"
+def _record(model: Model, version: int = FORMAT) -> bytes:
+    return orjson.dumps({"format": version, **model.model_dump(mode="json")}, option=orjson.OPT_INDENT_2) + b"\n"
 
 
 def _small(chunks: Iterable[bytes], what: str) -> bytes:

@@ -1,25 +1,49 @@
 """An S3 bucket as a store. Imported only when one is named, since obstore takes 6 MiB."""
 
+import copy
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import islice
+from typing import TypeVar
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, NotFoundError, PreconditionError
 
-from agent.archive.store import CHUNK, Absent
+from agent.archive.store import CHUNK, OUTAGE_SECONDS, Absent
 from agent.system.log import keep_out_of_logs, redact
 from agent.wire.errors import Trouble
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
 _SMALLEST_PART = 5 << 20
+# A few parts are in memory at once. A file that needs larger ones is stored as several objects.
+_LARGEST_PART = 16 << 20
 # S3 allows 10,000. The rest is for a database that grows while it is copied.
 _PLANNED_PARTS = 7000
+_MOST_PARTS = 9900
 _RANGE = 8 << 20
 # The server copies an object within one request, which has a time limit.
 _LARGEST_COPY = 256 << 20
+_WANTS_CHECKSUM = re.compile(r"Content-MD5|x-amz-checksum", re.IGNORECASE)
+_LACKS_CONDITIONS = re.compile(r"501 Not Implemented|<Code>NotImplemented<|<Message>[^<]{0,200}If-None-Match", re.I)
+_BROKEN_BODY = re.compile(r"error decoding response body|response body error|IncompleteBody|timed out", re.IGNORECASE)
+
+
+@dataclass
+class _Dialect:
+    """What the store has shown that it needs."""
+
+    takes_conditions: bool
+    wants_checksums: bool = False
+    has_taken_a_put: bool = False
 
 
 class S3Store:
@@ -27,18 +51,33 @@ class S3Store:
 
     def __init__(self, url: str) -> None:
         self.url = url
-        bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._is_patient = False
+        self._dialect = _Dialect(takes_conditions=not _has_conditions_disabled())
+        self._clients: dict[tuple[bool, bool], obstore.store.S3Store] = {}
         for variable in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
             keep_out_of_logs(os.environ.get(variable, ""))
         with self._worded("open", ""):
-            self._bucket = obstore.store.S3Store(
+            _ = self._bucket
+
+    def patiently(self) -> "S3Store":
+        twin = copy.copy(self)
+        twin._is_patient = True
+        return twin
+
+    @property
+    def _bucket(self) -> "obstore.store.S3Store":
+        kind = self._is_patient, self._dialect.wants_checksums
+        if kind not in self._clients:
+            bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
+            self._clients[kind] = obstore.store.S3Store(
                 bucket,
                 prefix=prefix or None,
-                config=_config(),
+                config=_config(with_checksums=self._dialect.wants_checksums),
                 client_options=_client_options(),
+                # obstore repeats each request on its own, so an upload goes on from the part that failed.
                 retry_config={
-                    "max_retries": 3,
-                    "retry_timeout": timedelta(seconds=60),
+                    "max_retries": 1000 if self._is_patient else 3,
+                    "retry_timeout": timedelta(seconds=OUTAGE_SECONDS if self._is_patient else 60),
                     "backoff": {
                         "init_backoff": timedelta(milliseconds=200),
                         "max_backoff": timedelta(seconds=3),
@@ -46,20 +85,42 @@ class S3Store:
                     },
                 },
             )
+        return self._clients[kind]
 
     def put_new(self, key: str, chunks: Iterable[bytes]) -> bool:
         content = bytearray()
         for chunk in chunks:
             content += chunk
         with self._worded("write", key):
-            # Some S3 look-alikes ignore the condition on a put, and would overwrite.
+            # Some S3 look-alikes ignore the condition on a put, and others reject it.
             if self._exists(key):
                 return False
             try:
-                self._bucket.put(key, content, mode="create")
+                self._put(key, content, if_absent=True)
             except (AlreadyExistsError, PreconditionError):
                 return False
         return True
+
+    def _put(self, key: str, content: bytes | bytearray, *, if_absent: bool) -> None:
+        dialect = self._dialect
+        is_conditional, had_checksum = if_absent and dialect.takes_conditions, dialect.wants_checksums
+        try:
+            self._bucket.put(key, content, mode="create" if is_conditional else "overwrite", use_multipart=False)
+        except BaseError as error:
+            if is_conditional and _LACKS_CONDITIONS.search(str(error)[:4096]):
+                dialect.takes_conditions = False
+                log.warning(
+                    "%s rejects If-None-Match, so two clusters that write one file at the same moment can overwrite "
+                    "each other; set AWS_CONDITIONAL_PUT=disabled to accept that",
+                    self.url,
+                )
+            # A bucket with Object Lock demands a checksum header, which some other stores reject.
+            elif not had_checksum and _WANTS_CHECKSUM.search(str(error)[:4096]):
+                dialect.wants_checksums = True
+            else:
+                raise
+            self._put(key, content, if_absent=if_absent)
+        dialect.has_taken_a_put = True
 
     def _exists(self, key: str) -> bool:
         try:
@@ -79,21 +140,39 @@ class S3Store:
         size = reply.meta["size"]
         return memoryview(reply.bytes()), size
 
+    def _despite_broken_replies(self, request: Callable[[], T]) -> T:
+        """obstore gives up on some replies that break off after their headers."""
+        deadline = time.monotonic() + (OUTAGE_SECONDS if self._is_patient else 0)
+        while True:
+            try:
+                return request()
+            except BaseError as error:
+                if time.monotonic() > deadline or not _BROKEN_BODY.search(str(error)[:4096]):
+                    raise
+            time.sleep(1)
+
+    def largest_file(self, expected_bytes: int) -> int:
+        return _part_bytes(expected_bytes) * _MOST_PARTS
+
     def put_large(self, key: str, chunks: Iterable[bytes], expected_bytes: int) -> None:
-        part = max(_SMALLEST_PART, expected_bytes // _PLANNED_PARTS)
         with self._worded("write", key):
+            if not self._dialect.has_taken_a_put:
+                # The chunks can be read only once, so learn first what the store demands.
+                self._put(f"{key}.probe", b"probe", if_absent=False)
+                self._bucket.delete(f"{key}.probe")
+            part = _part_bytes(expected_bytes)
             self._bucket.put(key, iter(chunks), use_multipart=True, chunk_size=part, max_concurrency=2)
 
     def replace(self, key: str, content: bytes) -> None:
         with self._worded("write", key):
-            self._bucket.put(key, content)
+            self._put(key, content, if_absent=False)
 
     def read(self, key: str) -> Iterator[bytes]:
         # In ranges, so that each request has a time limit however large the file, and is retried alone.
         with self._worded("read", key, may_be_absent=True):
             start, size = 0, 1
             while start < size:
-                content, size = self._range(key, start, _RANGE)
+                content, size = self._despite_broken_replies(partial(self._range, key, start, _RANGE))
                 start += _RANGE
                 for offset in range(0, len(content), CHUNK):
                     yield bytes(content[offset : offset + CHUNK])
@@ -101,7 +180,9 @@ class S3Store:
 
     def tail(self, key: str, length: int) -> bytes:
         with self._worded("read", key, may_be_absent=True):
-            return bytes(self._bucket.get(key, options={"range": {"suffix": length}}).bytes())
+            return self._despite_broken_replies(
+                lambda: bytes(self._bucket.get(key, options={"range": {"suffix": length}}).bytes())
+            )
 
     def files(self, directory: str) -> Iterator[str]:
         with self._worded("list", directory):
@@ -127,12 +208,12 @@ class S3Store:
         with self._worded("list", directory):
             sizes = {found["path"]: found["size"] for page in self._bucket.list(directory) for found in page}
         for key, size in sizes.items():
-            copy = f"{target}{key.removeprefix(directory)}"
+            moved = f"{target}{key.removeprefix(directory)}"
             if size > _LARGEST_COPY:
-                self.put_large(copy, self.read(key), size)
+                self.put_large(moved, self.read(key), size)
             else:
                 with self._worded("copy", key):
-                    self._bucket.copy(key, copy)
+                    self._bucket.copy(key, moved)
         self.delete(sizes)
 
     def sweep(self, directory: str) -> None:
@@ -142,11 +223,19 @@ class S3Store:
     def _worded(self, verb: str, key: str, *, may_be_absent: bool = False) -> Iterator[None]:
         try:
             yield
-        except (BaseError, OSError, ValueError) as error:
+        except (BaseError, OSError, ValueError, NotImplementedError) as error:
             is_absent = isinstance(error, FileNotFoundError | NotFoundError) and "NoSuchBucket" not in str(error)
             if may_be_absent and is_absent:
                 raise Absent(f"{self.url}/{key} does not exist") from None
             raise Trouble(f"cannot {verb} {self.url}/{key}: {_cause(str(error))}") from None
+
+
+def _part_bytes(expected_bytes: int) -> int:
+    return min(max(_SMALLEST_PART, expected_bytes // _PLANNED_PARTS), _LARGEST_PART)
+
+
+def _has_conditions_disabled() -> bool:
+    return os.environ.get("AWS_CONDITIONAL_PUT", "").strip().lower() == "disabled"
 
 
 def _endpoint() -> str | None:
@@ -154,11 +243,13 @@ def _endpoint() -> str | None:
     return next((os.environ[name] for name in names if os.environ.get(name)), None)
 
 
-def _config() -> "obstore.store.S3Config":
+def _config(*, with_checksums: bool) -> "obstore.store.S3Config":
     """The rest comes from the `AWS_*` variables. A signed payload is a SHA-256 that the server checks."""
     config: obstore.store.S3Config = {"unsigned_payload": False}
     if endpoint := _endpoint():
         config["endpoint"] = endpoint
+    if with_checksums:
+        config["checksum_algorithm"] = "SHA256"
     return config
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from agent.archive.backup import BackupTaker
 from agent.archive.catalog import Catalog
@@ -98,7 +99,6 @@ class Schedule:
         self.progress = 0
         try:
             backup = await self._taker.take(await self._repository(), self._view().segment_size, note)
-            catalog = await self._surveyor.fresh()
         except Exception as error:
             self.failures += 1
             self.last_error = redact(explain(error, log))
@@ -108,8 +108,10 @@ class Schedule:
             self.progress = None
         self.last_error, self._is_wanted = None, False
         self._retries.reset()
-        log.info("backup %s is complete: %s stored", backup.id, format_size(backup.stored_bytes))
-        self._tasks.start(self._expire(catalog))
+        log.info("backup %s is complete: %s stored", backup.id, format_size(backup.total_stored_bytes))
+        # The backup counts even if the store fails again just now.
+        with suppress(Trouble):
+            self._tasks.start(self._expire(await self._surveyor.fresh()))
         return backup
 
     async def _repository(self) -> Repository:

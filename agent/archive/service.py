@@ -74,7 +74,7 @@ class Archive:
         destination: Destination
         if settings.archive:
             self._surveyor = Surveyor(settings.archive, layout.account, view)
-            taker = BackupTaker(settings, layout, programs, children)
+            taker = BackupTaker(settings, layout, programs)
             self._schedule = Schedule(settings, taker, self._surveyor, ownership, view, self._is_archiving)
             destination = BuiltIn(self._surveyor, ownership, view, settings.archive_command_timeout)
         else:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,8 @@ from agent.system.files import rename_durably, sync_path
 from agent.wire.errors import Trouble
 
 CHUNK = 256 << 10
+OUTAGE_SECONDS = 120
+"""How long a patient store repeats a request that fails for a passing cause."""
 _ABANDONED_SECONDS = 86400
 
 
@@ -25,6 +28,12 @@ class Store(Protocol):
 
     url: str
     is_remote: bool
+
+    def patiently(self) -> "Store":
+        """The same store, for long work that an outage should only delay."""
+
+    def largest_file(self, expected_bytes: int) -> int:
+        """The most that `put_large` takes."""
 
     def put_new(self, key: str, chunks: Iterable[bytes]) -> bool:
         """Stores all of it durably or nothing. False, with nothing changed, when the key is taken."""
@@ -73,6 +82,12 @@ class DirectoryStore:
         self._owner = owner
         self._root = Path(url)
         self._synced: set[Path] = set()
+
+    def patiently(self) -> "DirectoryStore":
+        return self
+
+    def largest_file(self, expected_bytes: int) -> int:
+        return sys.maxsize
 
     def put_new(self, key: str, chunks: Iterable[bytes]) -> bool:
         path = self._root / key

@@ -33,6 +33,7 @@ class Verdict(Model):
 
 
 def verify(repository: Repository, on_progress: Callable[[int, int], None]) -> Verdict:
+    repository = repository.patiently()
     catalog = read_catalog(repository)
     backups = catalog.backups_on_history()
     first = min((catalog.segments_of(backup).start for backup in backups), default=catalog.known_end())

@@ -10,6 +10,9 @@ WAL_FILE_NAME = re.compile(r"[0-9A-F]{24}(\.partial|\.[0-9A-F]{8}\.backup)?|[0-9
 _HEADER = struct.Struct("=8xQ8xQI")
 HEADER_BYTES = _HEADER.size
 PAGE_BYTES = 8192
+_PAGE_HEADER = struct.Struct("=8xQI")
+RECORD_HEADER = struct.Struct("=I12xBB6x")
+"""A record's length, its kind and its resource manager."""
 
 
 def is_segment(name: str) -> bool:
@@ -23,6 +26,20 @@ def is_history(name: str) -> bool:
 def page_header_bytes(offset: int) -> int:
     """A segment's first page has the longer header."""
     return 24 if offset else 40
+
+
+def page_header(pages: bytes, offset: int) -> tuple[int, int]:
+    """The page's position in the WAL, and how much is left of a record that began before it."""
+    address, continued_bytes = _PAGE_HEADER.unpack_from(pages, offset)
+    return address, continued_bytes
+
+
+def record_offsets(contents: bytes, continued_bytes: int) -> Iterator[int]:
+    """Where each record begins in the contents of consecutive pages. The last may be cut off."""
+    offset = (continued_bytes + 7) & ~7
+    while offset < len(contents) and (length := struct.unpack_from("=I", contents, offset)[0]) >= RECORD_HEADER.size:
+        yield offset
+        offset += (length + 7) & ~7
 
 
 def page_contents(pages: bytes, offset: int) -> Iterator[bytes]:

@@ -100,6 +100,19 @@ def _hba_line(value: str) -> str:
     return value
 
 
+def _path_pair(value: str) -> tuple[Path, Path]:
+    old, _, new = value.partition("=/")
+    if not (old.startswith("/") and new) or not value.isprintable():
+        raise ValueError("expected OLD=NEW with two absolute paths, such as /mnt/fast=/mnt/restored")
+    return Path(os.path.normpath(old)), Path(os.path.normpath(f"/{new}"))
+
+
+def _each_path_once(pairs: tuple[tuple[Path, Path], ...]) -> tuple[tuple[Path, Path], ...]:
+    if any(len(set(paths)) < len(pairs) for paths in zip(*pairs, strict=True)):
+        raise ValueError("a directory is named twice; give each tablespace one place of its own")
+    return pairs
+
+
 def _split(separator: str) -> BeforeValidator:
     def split(value: Any) -> Any:
         if isinstance(value, str):
@@ -242,6 +255,10 @@ class Settings(BaseModel):
     """An empty first member restores from this archive instead of running initdb. May end in a system ID."""
     restore_target: Annotated[RestoreTarget, _from_text(parse_restore_target)] | None = None
     """A timestamp with its offset, an LSN, or `name:RESTORE_POINT`; the end of WAL if left out."""
+    restore_tablespaces: Annotated[
+        tuple[Annotated[tuple[Path, Path], _from_text(_path_pair)], ...], _split(","), AfterValidator(_each_path_once)
+    ] = ()
+    """`OLD=NEW` pairs of directories, separated by commas, to restore tablespaces elsewhere."""
     tls_cert: AbsolutePath | None = None
     """A certificate for PostgreSQL, replication and the API, where no mesh provides TLS."""
     tls_key: AbsolutePath | None = None

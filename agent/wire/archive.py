@@ -68,8 +68,27 @@ class ArchiveStatus(Model):
     """Why this member's latest backup failed; null after a success."""
 
 
-class Backup(Model):
-    """Also the content of `backup.json`."""
+class StoredTar(Model):
+    """One tar file of a backup."""
+
+    size_bytes: int = Field(gt=0)
+    """Unpacked."""
+    stored_bytes: int
+    """Compressed."""
+    sha256: str
+    """Of the compressed file."""
+    pieces: int = Field(1, ge=1)
+    """How many objects the compressed file is split into."""
+
+
+class StoredTablespace(StoredTar):
+    oid: int = Field(ge=1)
+    location: str = Field(pattern=r"^[^\x00]+$")
+    """Its directory on the member that took the backup."""
+
+
+class Backup(StoredTar):
+    """Also the content of `backup.json`. The sizes and the checksum are those of `base.tar.zst`."""
 
     id: str
     """The name of its directory in the archive."""
@@ -85,12 +104,13 @@ class Backup(Model):
     """The earliest time that it can be restored to."""
     segment_size: int = Field(ge=1 << 20, le=1 << 30)
     """Bytes in a WAL segment."""
-    size_bytes: int = Field(gt=0)
-    """Unpacked."""
-    stored_bytes: int
-    """Compressed."""
-    sha256: str
-    """Of `base.tar.zst`."""
+    tablespaces: tuple[StoredTablespace, ...] = ()
+    linked_files: StoredTar | None = None
+    """The content of configuration files that were links in the data directory."""
+
+    @property
+    def total_stored_bytes(self) -> int:
+        return sum(tar.stored_bytes for tar in (self, *self.tablespaces))
 
     @property
     def start(self) -> int:

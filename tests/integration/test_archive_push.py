@@ -1,7 +1,6 @@
 """A running member archives its WAL, takes backups, and says truly how that goes."""
 
 import json
-import os
 import signal
 import subprocess
 
@@ -150,23 +149,11 @@ def test_a_primary_whose_archive_holds_a_later_timeline_says_so_and_removes_noth
     member.stop()
     stored(archive, "00000002.history").write_bytes(b"".join(compress([b"1\t1/0\tanother copy\n"])))
     before = {*archive.rglob("*")}
-    member.env["PGPOD_BACKUP_RETENTION"] = "1ms"
+    member.env["PGPOD_BACKUP_RETENTION"] = "0.001s"
     member.start().wait_ready()
     assert "holds timeline 2" in until(lambda: archive_status(member)["lastBackupError"], "it notices")
+    assert archive_status(member)["state"] == "failing"
     assert before <= {*archive.rglob("*")}
-
-
-def test_tablespaces_are_refused_by_name(cluster):
-    member = cluster.lone(**archiving(cluster.root / "archive"))
-    first_backup(member)
-    before = backup_ids(member)
-    place, owner = cluster.root / "space", member.pgdata.stat()
-    place.mkdir()
-    os.chown(place, owner.st_uid, owner.st_gid)
-    member.sql(f"CREATE TABLESPACE fast_disks LOCATION '{place}'")
-    assert "'fast_disks'" in member.post("/pg/backup", {}).body["error"]["message"]
-    assert "'fast_disks'" in archive_status(member)["lastBackupError"]
-    assert backup_ids(member) == before
 
 
 def test_s3_from_archiving_through_an_outage_to_a_restore(cluster):

@@ -9,36 +9,17 @@ import pytest
 from agent.archive.padding import clear_padding, wal_length
 from agent.archive.repository import Clash, Repository
 from agent.archive.store import open_store
-from agent.archive.wal_files import PAGE_BYTES, page_header_bytes
+from agent.archive.wal_files import PAGE_BYTES
+from tests.harness.wal import NAME, SIZE, SYSTEM, paged, record
 
-SYSTEM, SIZE, NAME, START = "7000000000000000001", 1 << 20, "000000010000000000000003", 3 << 20
 SWITCH = struct.pack("=I12xBB2xI", 24, 0x40, 0, 0xC0FFEE)
-
-
-def record(length, dice):
-    return struct.pack("=I12xBB6x", length, 0, 10) + dice.randbytes(length - 24)
-
-
-def paged(records, start=START, already_written=0):
-    """As PostgreSQL lays them out. The first record may have begun in the segment before."""
-    content = bytearray()
-    for number, whole in enumerate(records):
-        rest = whole[already_written:] if number == 0 else whole
-        while rest and len(content) < SIZE:
-            if len(content) % PAGE_BYTES == 0:
-                header = struct.pack("=8xQI4xQI4x", start + len(content), len(rest) % len(whole), int(SYSTEM), SIZE)
-                content += header[: page_header_bytes(len(content))]
-            room = -len(content) % PAGE_BYTES
-            content, rest = content + rest[:room], rest[room:]
-        content += bytes(-len(content) % 8)
-    return bytes(content)
 
 
 def cut_short(wal):
     """A standby's copy, whose stream ended with the page of the switch."""
     recycled = paged([record(2 * SIZE, random.Random(0))], start=1 << 20)
     whole_pages = wal + bytes(-len(wal) % PAGE_BYTES)
-    return whole_pages + recycled[len(whole_pages) :]
+    return (whole_pages + recycled[len(whole_pages) :])[:SIZE]
 
 
 def length_of(content, tmp_path):
