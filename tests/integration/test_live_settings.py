@@ -99,14 +99,14 @@ def starting(member):
     """Holds PostgreSQL in its start: it blocks on a pipe that stands in for a file that recovery reads."""
     member.post("/pg/fence").ok()
     file = member.pgdata / "pg_logical" / "replorigin_checkpoint"
-    content = file.read_bytes()
-    file.unlink()
+    real = file.rename(file.with_suffix(".away"))
     os.mkfifo(file)
     file.chmod(0o644)
     member.post("/pg/unfence?wait=0")
     with file.open("wb") as pipe:
+        real.replace(file)
         yield
-        pipe.write(content)
+        pipe.write(file.read_bytes())
     member.wait_ready()
     until(lambda: all(found["state"] != "running" for found in member.get("/operations").body), "it is unfenced")
 
@@ -140,6 +140,12 @@ def test_an_edit_is_judged_in_the_end_though_its_check_fails_or_the_server_is_st
         edit("pg_hba: [host all all all thrust]")
     member.wait_for(settingsError=lambda error: "thrust" in (error or ""))
     until(lambda: show(member, "work_mem") == "6MB", "the edit is withdrawn whole")
+
+    # Had this been recorded as having started, there would be nothing to fall back to.
+    with starting(member):
+        edit(parameters(shared_preload_libraries="absent"))
+    member.post("/pg/restart")
+    assert "absent" in member.wait_ready().status()["settingsError"] and show(member, "work_mem") == "6MB"
 
 
 @pytest.mark.parametrize("first", ["primary", "replica"])
