@@ -1,25 +1,20 @@
 """The faults, and a seeded schedule in which they overlap."""
 
 import os
-import shutil
 import signal
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+from tests.faults import clients
+from tests.faults.lab import LEASE_SECONDS
+from tests.faults.volumes import can_mount
 from tests.harness.relay import API, POSTGRES
+from tests.harness.waiting import until
 
-LEASE_SECONDS = 4
-
-
-@dataclass
-class Lab:
-    members: list
-    network: object
-    api_server: object
-    archive: object
-    """A link to the directory."""
+_LOSING_DATA = ("put_old_volume_back", "wipe_volume")
 
 
 class Faults:
@@ -55,10 +50,43 @@ class Faults:
             yield
 
     def wipe_volume(self, victim):
-        victim.kill()
-        shutil.rmtree(victim.pgdata, ignore_errors=True)
-        shutil.rmtree(victim.state, ignore_errors=True)
+        self._lab.volumes[victim].wipe()
         yield
+
+    def put_old_volume_back(self, victim):
+        self._lab.volumes[victim].put_snapshot_back()
+        yield
+
+    def make_volume_read_only(self, victim):
+        self._lab.volumes[victim].make_read_only()
+        # Files that are open stay writable here. On a real volume PostgreSQL would die at its next write.
+        victim.signal_postgres(signal.SIGKILL)
+        yield
+        # An agent that was started meanwhile may be about to exit, and must be seen to, so that it is started again.
+        until(lambda: not victim.is_running or _has_started(victim), f"{victim} has started or given up")
+        self._lab.volumes[victim].make_writable()
+
+    def pause_replay(self, victim):
+        yield from self._run_client(clients.pause_replay, self._replica(victim))
+
+    def block_replay_with_a_reader(self, victim):
+        yield from self._run_client(clients.block_replay_with_a_reader, self._replica(victim), self._lab.members)
+
+    def fill_connection_slots(self, victim):
+        # A superuser takes the reserved slots too.
+        yield from self._run_client(clients.fill_connection_slots, victim, self._chance.choice([clients.APP, {}]))
+
+    def _replica(self, victim):
+        replicas = [member for member in self._lab.members if member is not self._lab.primary]
+        return victim if victim in replicas else self._chance.choice(replicas)
+
+    def _run_client(self, client, *arguments):
+        """In a thread, since another fault may have frozen its server."""
+        is_over = threading.Event()
+        self._callers.append(threading.Thread(target=client, args=[*arguments, is_over], daemon=True))
+        self._callers[-1].start()
+        yield
+        is_over.set()
 
     def isolate(self, victim):
         self._lab.network.isolate(victim, from_kubernetes=self._chance.random() < 0.7)
@@ -129,6 +157,12 @@ class Faults:
 _NAMES = sorted(name for name in vars(Faults) if not name.startswith("_") and name != "finish_calls")
 
 
+def _has_started(member):
+    """One that another fault has frozen cannot be waited for."""
+    is_frozen = "State:\tT" in Path(f"/proc/{member.process.pid}/status").read_text()
+    return is_frozen or member.get("/healthz", timeout=1).status == 200
+
+
 def _relink(link, target):
     draft = link.with_suffix(".new")
     draft.symlink_to(target)
@@ -144,9 +178,10 @@ class Blow:
 
 
 def draw(chance, primary, members):
-    """No fault twice, so at most one volume is wiped: a quorum of one survives no more than that."""
+    """No fault twice, and at most one volume loses data: a quorum of one survives no more than that."""
+    left_out = {chance.choice(_LOSING_DATA), *(() if can_mount() else ["make_volume_read_only"])}
     blows = []
-    for fault in chance.sample(_NAMES, chance.choice([2, 3, 3, 4])):
+    for fault in chance.sample([name for name in _NAMES if name not in left_out], chance.choice([2, 3, 3, 4])):
         begins = chance.choice([chance.uniform(0, 0.3), chance.uniform(0, 1.3 * LEASE_SECONDS)]) if blows else 0
         length = chance.choice([chance.uniform(0.1, 1), chance.uniform(0.5, 1.7) * LEASE_SECONDS])
         victim = primary if chance.random() < 0.4 else chance.choice(members)

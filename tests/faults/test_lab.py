@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 
-from agent.system.account import Account
-from tests.faults.schedule import LEASE_SECONDS, Lab, draw, inflict
+from tests.faults.clients import Pgbench
+from tests.faults.lab import SETTINGS, Lab
+from tests.faults.schedule import draw, inflict
 from tests.harness.checker import Checker
 from tests.harness.sabotage import sabotage
 from tests.harness.waiting import until
@@ -16,38 +17,33 @@ SEED = int(os.environ.get("FAULT_SEED") or 1)
 ROUNDS = int(os.environ.get("FAULT_ROUNDS") or 2)
 ROUNDS_ON_ONE_CLUSTER = 10
 HEALING_SECONDS = 120
-SETTINGS = {"PGPOD_LEASE_DURATION": f"{LEASE_SECONDS}s", "POSTGRES_INITDB_ARGS": "--wal-segsize=1"}
 
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("first", range(0, ROUNDS, ROUNDS_ON_ONE_CLUSTER))
 def test_the_cluster_heals_unaided(cluster, namespace, network, first):
     is_synchronous = first // ROUNDS_ON_ONE_CLUSTER % 3 != 2
-    archive = cluster.root / "archive"
-    Account.for_data(archive).make_directory(cluster.root / "archive-files")
-    archive.symlink_to("archive-files")
-    env = SETTINGS | {"PGPOD_ARCHIVE": archive, "PGPOD_SYNCHRONOUS_REPLICAS": int(is_synchronous)}
-    members = cluster.plan_with_lease(namespace, 3, network, **env)
-    primary = cluster.launch(members)[0]
-    checker = Checker(cluster, primary)
-    until(lambda: primary.get("/pg/backups").body["backups"], "the first backup is taken")
-    lab = Lab(members, network, namespace.server, archive)
+    lab = Lab(cluster, namespace, network, is_synchronous=is_synchronous)
+    members, checker = lab.members, lab.checker
 
     for number in range(first, min(first + ROUNDS_ON_ONE_CLUSTER, ROUNDS)):
         chance = random.Random(f"{SEED}/{number}")
-        blows = draw(chance, primary, members)
-        print(f"seed {SEED}, round {number}, primary {primary}: {blows}", flush=True)
+        blows = draw(chance, lab.primary, members)
+        print(f"seed {SEED}, round {number}, primary {lab.primary}: {blows}", flush=True)
         inflict(lab, chance, blows)
 
-        primary = heal(cluster, members)
+        Pgbench.wait_for_progress(heal(cluster, members))
         checker.wait_for_commit()
         checker.check_one_writer()
         if is_synchronous:
             assert not until(lambda: [checker.lost(heal(cluster, members))], "the rows are read")[0]
-        primary = check_restore(cluster, members, archive)
+        lab.primary = check_restore(cluster, members, lab.archive)
         for member in members:
             # What is set aside is a person's to remove, and a second copy is never made beside the first.
             shutil.rmtree(member.state / "set-aside", ignore_errors=True)
+        # So that the copies that are put back have any age, from one round to the cluster's whole life.
+        if chance.random() < 0.5:
+            lab.volumes[chance.choice(members)].take_snapshot()
 
 
 def heal(cluster, members):
@@ -77,6 +73,7 @@ def check_restore(cluster, members, archive):
     status = copy.wait_for(HEALING_SECONDS, phase=lambda phase: phase in ("running", "failed"))
     assert status["phase"] == "running", status["reason"]
     assert not rows - {row for (row,) in copy.sql("select id from ledger")}
+    Pgbench.check_balances(copy)
     assert copy.stop() == 0
     cluster.members.remove(copy)
     shutil.rmtree(copy.directory)
