@@ -90,6 +90,7 @@ ROUTES = (
     _change("/pg/reload", "Read the settings again"),
     _change("/pg/reinit", "Set a replica's data aside and clone again", ReinitRequest),
     _change("/pg/backup", "Take a base backup now"),
+    _change("/pg/archive/adopt", "Become the owner of an archive that another copy of this cluster wrote"),
     Route("GET", "/peer/v1/ping", "alive", "Proves the token, and changes nothing", {200: ProbeReply}),
     _change("/peer/v1/switchover", "A switchover that a replica passes on to the primary", SwitchoverRequest),
     _peer("news", peer.Report, peer.Report, "Exchanges reports"),

@@ -9,6 +9,7 @@ from rich.console import Console
 
 from agent.archive.source import open_source
 from agent.archive.verify import verify as verify_repository
+from agent.cli.clients import operation_command
 from agent.cli.tables import print_fields, print_json
 from agent.cli.target import Target, connection_options
 from agent.postgres.control_file import read_control_file
@@ -106,6 +107,22 @@ def verify(place: str | None, target: Target, as_json: bool) -> None:
     if verdict.problems:
         more = f" (and {len(verdict.problems) - 1} more)" if len(verdict.problems) > 1 else ""
         raise Trouble(f"the archive is not sound: {verdict.problems[0]}{more}")
+
+
+@operation_command("/pg/archive/adopt")
+def adopt() -> None:
+    """Make this cluster the owner of an archive that another copy of it wrote.
+
+    Run it on the primary, or on an empty member whose restore was refused. The former owner can no longer archive
+    there. If its files are in the way, they are moved aside, and can still be restored.
+
+    \b
+    Example:
+      pgpod archive adopt --address pgpod-rw
+    """
+
+
+archive.add_command(adopt)
 
 
 def _checked(place: str) -> str:

@@ -109,7 +109,7 @@ def _progress(target: Target) -> Iterator[Callable[[Operation], None]]:
         spinner.stop()
 
 
-def _operation(path: str) -> Callable[[Callable[..., dict[str, Any] | None]], click.Command]:
+def operation_command(path: str) -> Callable[[Callable[..., dict[str, Any] | None]], click.Command]:
     """Makes a command of a function that turns its own options into the request's body."""
 
     def decorate(make_body: Callable[..., dict[str, Any] | None]) -> click.Command:
@@ -146,7 +146,7 @@ def _one_of(argument: str | None, option: str | None, name: str) -> str | None:
     return argument or option
 
 
-@_operation("/pg/promote")
+@operation_command("/pg/promote")
 @click.option("--force", is_flag=True, help="Go on beside a live or silent primary, and accept the loss.")
 def promote(force: bool) -> dict[str, Any]:
     """Make a replica the primary, when the old one is gone or demoted.
@@ -160,7 +160,7 @@ def promote(force: bool) -> dict[str, Any]:
     return {"force": force}
 
 
-@_operation("/pg/demote")
+@operation_command("/pg/demote")
 @click.argument("primary", required=False)
 @click.option("--primary", "named", metavar="HOST[:PORT]", help="The same as the argument.")
 def demote(primary: str | None, named: str | None) -> dict[str, Any]:
@@ -177,7 +177,7 @@ def demote(primary: str | None, named: str | None) -> dict[str, Any]:
     return {"primary": address}
 
 
-@_operation("/cluster/switchover")
+@operation_command("/cluster/switchover")
 @click.argument("candidate", required=False)
 @click.option("--candidate", "named", metavar="MEMBER", help="The same as the argument.")
 def switchover(candidate: str | None, named: str | None) -> dict[str, Any]:
@@ -192,7 +192,7 @@ def switchover(candidate: str | None, named: str | None) -> dict[str, Any]:
     return {"candidate": _one_of(candidate, named, "candidate")}
 
 
-@_operation("/pg/fence")
+@operation_command("/pg/fence")
 def fence() -> None:
     """Stop PostgreSQL and keep it down, across restarts too.
 
@@ -202,7 +202,7 @@ def fence() -> None:
     """
 
 
-@_operation("/pg/unfence")
+@operation_command("/pg/unfence")
 def unfence() -> None:
     """Let a fenced member's PostgreSQL run again.
 
@@ -212,7 +212,7 @@ def unfence() -> None:
     """
 
 
-@_operation("/pg/restart")
+@operation_command("/pg/restart")
 def restart() -> None:
     """Restart PostgreSQL, so that settings that wait for it take effect.
 
@@ -222,7 +222,7 @@ def restart() -> None:
     """
 
 
-@_operation("/pg/reload")
+@operation_command("/pg/reload")
 def reload() -> None:
     """Read the settings again now; say what was applied and what waits for a restart.
 
@@ -232,7 +232,7 @@ def reload() -> None:
     """
 
 
-@_operation("/pg/reinit")
+@operation_command("/pg/reinit")
 @click.option("--discard", is_flag=True, help="Delete the data, and earlier copies, instead of setting it aside.")
 def reinit(discard: bool) -> dict[str, Any]:
     """Set a replica's data aside and clone it again.
@@ -244,7 +244,7 @@ def reinit(discard: bool) -> dict[str, Any]:
     return {"discard": discard}
 
 
-@_operation("/pg/backup")
+@operation_command("/pg/backup")
 def backup() -> None:
     """Take a base backup into the archive now.
 

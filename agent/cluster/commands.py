@@ -69,7 +69,7 @@ class Commands:
         if isinstance(request, ReinitRequest):
             return partial(self._reinit, request)
         works = {"fence": self._fence, "unfence": self._unfence, "restart": self._restart, "reload": self._reload}
-        return partial((works | {"backup": self._backup})[kind], request)
+        return partial((works | {"backup": self._backup, "adopt": self._adopt})[kind], request)
 
     def _admit(self, kind: str, request: Request, named: Report | None = None) -> Intent:
         cluster = self._cluster
@@ -236,6 +236,13 @@ class Commands:
     async def _reload(self, _request: Request, run: Run) -> Result:
         run.step("reload")
         return dict(await self._reloader.reload())
+
+    async def _adopt(self, _request: Request, run: Run) -> Result:
+        archive = self._cluster.member.archive
+        archive.check_adoption_allowed()
+        run.accept()
+        run.step("adopt the archive")
+        return await archive.take_ownership()
 
     async def _backup(self, _request: Request, run: Run) -> Result:
         archive = self._cluster.member.archive

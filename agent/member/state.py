@@ -91,6 +91,7 @@ class Member:
         self.sight = Sight(layout, self.postmaster, self.new_session(), self.changed.ring)
         self.archive = Archive(settings, layout, programs, children, self._archive_view, self.changed)
         self.archive.on_parameters_changed = self.configure
+        self.warnings.add_source(self.archive.warnings)
 
         self.primary_report: Report | None = None
         """The last report of `guidance.primary`."""

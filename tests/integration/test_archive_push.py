@@ -140,6 +140,21 @@ def test_backups_come_on_schedule_and_retention_keeps_what_a_restore_needs(clust
     assert notes(copy) == ["kept"]
 
 
+def test_a_retention_that_looks_like_a_slip_deletes_nothing(cluster):
+    archive, config = cluster.root / "archive", cluster.root / "settings.yaml"
+    config.write_text("backup_retention: 0.01\n")
+    member = cluster.lone(**archiving(archive), PGPOD_CONFIG=config)
+    oldest = first_backup(member)
+    take_backup(member)
+    take_backup(member)
+    assert [warning["code"] for warning in member.status()["warnings"]] == ["retention_too_short"]
+    assert oldest["id"] in backup_ids(member)
+    config.write_text("backup_retention: 0.01s\n")
+    assert member.post("/pg/reload").ok()["result"]["applied"] == ["backup_retention"]
+    assert member.status()["warnings"] == []
+    until(lambda: oldest["id"] not in backup_ids(member), "the old backup expires")
+
+
 def test_a_primary_whose_archive_holds_a_later_timeline_says_so_and_removes_nothing(cluster):
     archive = cluster.root / "archive"
     member = cluster.lone(**archiving(archive))

@@ -97,6 +97,11 @@ def test_a_demoted_primary_finishes_a_backlog_that_nobody_else_has(cluster):
         old.kill()
         old.start()
         assert until_archive(old, state="failing")["pendingSegments"] >= len(backlog)
+        in_the_way = stored(archive.with_name("archive.away"), backlog[0])
+        in_the_way.write_bytes(b"not this segment")
+    assert backlog[0] in until_archive(old, state="failing", pendingSegments=1)["lastError"]
+    assert [warning["code"] for warning in old.status()["warnings"]] == ["archive_spool_stuck"]
+    stored(archive, backlog[0]).unlink()
     until_archive(old, state="standby", pendingSegments=0)
     until_archive(new, state="ok", pendingSegments=0)
     until(lambda: old.value("SHOW wal_recycle") == "on", "recycling is back")
