@@ -61,6 +61,9 @@ class Network:
         if from_kubernetes:
             self.cut_from_kubernetes(member)
 
+    def let_through(self, caller, callee):
+        self._cuts = frozenset(cut for cut in self._cuts if cut[:2] != (caller, callee))
+
     def heal(self):
         self._cuts = frozenset()
 

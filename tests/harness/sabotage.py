@@ -1,7 +1,8 @@
 """Runs the real agent with one function tampered with, so that a fault falls at an exact point.
 
 TEST_SABOTAGE is `ACTION MODULE FUNCTION [ARGUMENT]`, several joined by `;`. The actions: `die-before` and
-`die-after` send SIGKILL, `freeze-before` sends SIGSTOP, and `skip` makes the function do nothing.
+`die-after` send SIGKILL, `freeze-before` sends SIGSTOP, `skip` makes the function do nothing, and `stall-while` makes
+it block for as long as the file named by the argument exists.
 """
 
 import importlib
@@ -9,6 +10,7 @@ import inspect
 import os
 import signal
 import sys
+import time
 
 from agent.__main__ import main
 
@@ -33,6 +35,8 @@ def _tamper(action, module, name, argument=None):
     original = getattr(owner, attribute)
 
     def strike(moment, arguments):
+        while action == "stall-while" and os.path.exists(argument):
+            time.sleep(0.01)
         if action.endswith(moment) and (argument is None or argument in arguments):
             os.kill(os.getpid(), signal.SIGSTOP if action.startswith("freeze") else signal.SIGKILL)
 

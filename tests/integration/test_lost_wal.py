@@ -1,0 +1,169 @@
+"""A primary that comes back with less than it acknowledged stays closed, and a replica takes over."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from agent.wire.lsn import parse_lsn
+from tests.faults.volumes import Volume
+from tests.harness.checker import Checker
+from tests.harness.waiting import throughout, until
+
+SMALL = {"POSTGRES_INITDB_ARGS": "--wal-segsize=1"}
+SYNCHRONOUS = SMALL | {"PGPOD_SYNCHRONOUS_REPLICAS": 1}
+
+
+def record(namespace):
+    return json.loads(namespace.lease()["metadata"]["annotations"]["pgpod-state"])
+
+
+def form(cluster, namespace, **env):
+    planned = cluster.plan_with_lease(namespace, 3, **env)
+    volumes = {member: Volume(cluster, member) for member in planned}
+    members = cluster.launch(planned)
+    until(lambda: len(record(namespace)["members"]) == 3, "the Lease records every member")
+    return members, volumes
+
+
+def commit_some(checker, primary):
+    for _ in range(3):
+        checker.wait_for_commit(primary)
+
+
+def never_opened(member, since):
+    return "database system is ready to accept connections" not in member.logs()[since:]
+
+
+def says(words):
+    return lambda reason: reason and words in reason
+
+
+def test_an_old_snapshot_that_starts_first_waits_for_the_replicas_and_gives_way(cluster, namespace):
+    members, volumes = form(cluster, namespace, **SYNCHRONOUS)
+    a, b, c = members
+    checker = Checker(cluster, a)
+    volumes[a].take_snapshot()
+    commit_some(checker, a)
+    for member in members:
+        member.kill()
+    volumes[a].put_snapshot_back()
+    logged = len(a.logs())
+
+    # The Lease may be older than the snapshot, or newer. Either keeps it closed.
+    a.start().wait_for(reason=lambda reason: reason and ("compared its WAL" in reason or "lacks WAL" in reason))
+    b.start(), c.start()
+    successor = cluster.settle()
+    assert successor is not a and never_opened(a, logged) and "is an old copy or is damaged" in a.logs()
+    checker.verify(successor)
+
+
+@pytest.mark.core
+def test_without_the_lease_damaged_wal_and_an_old_snapshot_each_hand_the_role_on(cluster):
+    a, b = cluster.form(2, **SYNCHRONOUS)
+    checker = Checker(cluster, a)
+    a.sql("checkpoint")
+    commit_some(checker, a)
+    segment, position = a.sql("select pg_walfile_name(lsn), lsn::text from pg_current_wal_lsn() lsn")[0]
+    commit_some(checker, a)
+    logged = len(a.logs())
+    a.signal_postgres(signal.SIGSTOP)
+    with (a.pgdata / "pg_wal" / segment).open("r+b") as file:
+        os.pwrite(file.fileno(), b"damage" * 10, parse_lsn(position) % (1 << 20))
+    a.signal_postgres(signal.SIGKILL)
+    until(lambda: b.status()["isPrimary"], "b takes over")
+    assert cluster.settle() is b and never_opened(a, logged)
+    checker.verify(b)
+
+    volume = Volume(cluster, b)
+    volume.take_snapshot()
+    commit_some(checker, b)
+    volume.put_snapshot_back()
+    logged = len(b.logs())
+    b.start()
+    assert cluster.settle() is a and never_opened(b, logged)
+    checker.verify(a)
+
+
+def test_a_replica_with_commits_that_its_primary_lacks_keeps_them_and_waits(cluster):
+    a, b = cluster.form(2, **SMALL)
+    volume = Volume(cluster, a)
+    volume.take_snapshot()
+    a.sql("create table only_on_b as select 1 as n")
+    until(lambda: b.value("select to_regclass('only_on_b')"), "b has the table")
+    b.kill()
+    volume.put_snapshot_back()
+    a.start().wait_for(reason=says("--force"))
+    a.post("/pg/promote", {"force": True}).ok()
+    # Past b's end, so that positions alone tell nothing.
+    a.sql("create table only_on_a as select generate_series(1, 10000) as n")
+
+    for _ in range(2):
+        b.start().wait_for(phase="failed", reason=says("only copy"), isPodReady=False, replayLsn=bool)
+        a.wait_for(warnings=lambda warnings: [warning["code"] for warning in warnings] == ["replica_diverged"])
+        assert b.value("select n from only_on_b") == 1 and not a.status()["replicationInfo"]
+        assert a.post("/cluster/switchover").code == "no_candidate"
+        b.stop()
+
+    b.start().wait_for(phase="failed")
+    b.post("/pg/reinit").ok()
+    assert cluster.settle() is a and not a.status()["warnings"]
+    assert b.value("select count(*) from only_on_a") == 10000 and list(b.state.glob("set-aside/data-*"))
+
+
+def test_an_emptied_or_read_only_volume_costs_the_role_and_no_commit(cluster, namespace):
+    members, volumes = form(cluster, namespace, **SYNCHRONOUS)
+    first = members[0]
+    checker, system_id = Checker(cluster, first), first.status()["systemID"]
+    first.signal_postgres(signal.SIGSTOP)
+    logged, doomed = len(first.logs()), first.postgres_pids()
+    for path in first.pgdata.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for pid in doomed:
+        os.kill(pid, signal.SIGKILL)
+    second = cluster.settle()
+    assert second is not first and "initdb" not in first.logs()[logged:]
+    assert second.status()["systemID"] == record(namespace)["systemId"] == system_id
+    checker.verify(second)
+
+    if not second.wrapper:
+        pytest.skip("a read-only volume needs root")
+    volumes[second].make_read_only()
+    second.signal_postgres(signal.SIGKILL)
+    third = cluster.settle([member for member in members if member is not second])
+    second.wait_for(phase="failed", reason=says("Read-only file system"))
+    volumes[second].make_writable()
+    assert cluster.settle() is third
+    checker.verify(third)
+
+
+def test_a_namesake_stays_closed_and_a_restart_needs_no_replica_that_was_away(cluster, namespace):
+    (a, b, c), _ = form(cluster, namespace, **SYNCHRONOUS)
+    checker = Checker(cluster, a)
+    twin = cluster.add("twin")
+    twin.env = a.env | {key: twin.env[key] for key in ("PGDATA", "PGPORT", "PGPOD_LISTEN")}
+    with a.frozen(postgres=True):
+        subprocess.run(["cp", "-a", a.pgdata, a.state, twin.directory], check=True)
+    twin.start().wait_for(reason=says("two agents run under one name"))
+    c.kill()
+    throughout(lambda: not twin.postgres_pids() and namespace.role_labels()[a.name] == "primary", "it stays closed", 5)
+    twin.kill()
+
+    until(lambda: record(namespace)["members"] == sorted([a.name, b.name]), "the Lease leaves c out")
+    timeline = a.status()["timeLineID"]
+    a.kill()
+    a.start().wait_for(isPrimary=True, timeLineID=timeline)
+    assert "another run" not in a.logs()
+    c.start()
+    checker.verify(cluster.settle())
+    until(lambda: len(record(namespace)["members"]) == 3, "the Lease records c again")
+
+    # The shutdown checkpoint reaches nobody, and its volume is lost.
+    assert [member.stop() for member in (b, c, a)] == [0, 0, 0] and record(namespace)["isFinal"]
+    shutil.rmtree(a.pgdata), shutil.rmtree(a.state)
+    for member in (a, b, c):
+        member.start()
+    checker.verify(cluster.settle())
