@@ -119,7 +119,7 @@ def _leader_has_everything(leader: Report, answers: Sequence[Report], record: Le
     """Whether the last primary's volume is known to be no old copy, by its agent's memory or by its replicas."""
     if leader.lost_wal or (leader.wal_end and end_of(leader) < (record.timeline, record.position)):
         return False
-    if leader.has_led is not False and leader.led_timeline >= record.reserved:
+    if leader.has_led is not False and leader.lock_id == record.lock_id and leader.led_timeline >= record.reserved:
         return True
     return not unheard_replicas(leader, answers, record.members, max(record.synchronous, 1))
 

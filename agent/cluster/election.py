@@ -47,7 +47,7 @@ class Election:
         self._following = following
         self._watch = watch
         self._free_since: tuple[object, float] = (None, 0)
-        self._sits_out_until = 0.0
+        self._sits_out_until = self._closed_until = 0.0
         self.chore = Chore("the election", self._decide, tenure.lease.duration / 4, longest_retry=2)
         cluster.member.changed.on_difference(self._circumstances, self.chore.wake)
 
@@ -200,19 +200,32 @@ class Election:
             return 0
         me = cluster.reporter.report_from_memory()
         unheard = [] if tenure.ignores_silence else self._unheard_replicas(me, outcome, seen.record)
-        if reason := why_namesake_may_write(me, outcome.answers.values()) or why_not_reopen(
-            me, answers, silent, unheard
-        ):
+        reason = why_namesake_may_write(me, outcome.answers.values()) or why_not_reopen(me, answers, silent, unheard)
+        if reason:
             return self._wait(reason)
         member.intend(member.intent.but(role=Role.PRIMARY, upstream=None))
-        await tenure.open(seen.version, seen.record)
+        return await self._take_lease_back(seen, outcome)
+
+    async def _take_lease_back(self, seen: Sighting, outcome: Round) -> float | None:
+        member, tenure = self._cluster.member, self._tenure
+        lease, others = tenure.lease, set(seen.record.members if seen.record else ()) - {member.settings.name}
+        # The other run may be going on by the members' promises. They give it no more once they see this write.
+        must_outwait_promises = lease.is_a_namesakes and others and not others & outcome.answers.keys()
+        try:
+            await tenure.open(seen.version, seen.record)
+        finally:
+            if must_outwait_promises:
+                self._closed_until = time.monotonic() + seen.duration
+        if time.monotonic() < self._closed_until:
+            return self._wait("no other member answers, so their promises to an earlier run of this one must run out")
         if member.intent.role is Role.PRIMARY:
             tenure.begin()
         return None
 
     def _unheard_replicas(self, me: Report, outcome: Round, record: LeaseRecord | None) -> list[str]:
         # A final position that this member has reached, or this run's own memory, shows that nothing is missing.
-        if me.has_led or (record and record.is_final and record.leader == self._tenure.lease.identity):
+        was_last_primary = me.has_led and (not record or record.lock_id == me.lock_id)
+        if was_last_primary or (record and record.is_final and record.leader == self._tenure.lease.identity):
             return []
         replicas = record.members if record else tuple(self._tenure.pods.by_name or ())
         synchronous = max(record.synchronous if record else 0, min(self._cluster.synchronous.in_force, 1))

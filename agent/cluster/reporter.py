@@ -86,12 +86,18 @@ class Reporter:
             has_led=sight.written is not None and sight.written[0] == intent.led_timeline,
             lost_wal=member.lost_wal,
             is_diverged=intent.is_diverged,
+            lacks_replicas=bool(
+                sample and sample.is_primary and self._confirming(sample) < member.guidance.synchronous_replicas
+            ),
             synchronous_setting=settings.synchronous_replicas,
             synchronous_in_force=member.guidance.synchronous_replicas
             if member.may_write
             else self.synchronous_in_force(),
             safety_settings=self._safety_settings,
         )
+
+    def _confirming(self, sample: Sample) -> int:
+        return sum(sender["syncState"] in ("sync", "quorum") for sender in sample.senders)
 
     def _streams_from(self, sample: Sample | None) -> tuple[str, str] | None:
         upstream = self._member.guidance.upstream

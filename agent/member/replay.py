@@ -1,7 +1,7 @@
-"""Ends whatever holds up a standby's replay during a promotion: a pause, or queries that conflict with it.
+"""Ends whatever holds up a standby's replay: a pause, or queries that conflict with it.
 
-A candidate must replay to its end both to take over and to follow whoever does. Lowering max_standby_streaming_delay
-is not enough, since replay reads no new settings while it waits for a query.
+A candidate must replay to its end to take over, and also to connect to a primary whose commits wait for it. Lowering
+max_standby_streaming_delay is not enough, since replay reads no new settings while it waits for a query.
 """
 
 import logging
@@ -27,7 +27,7 @@ async def free_replay(member: Member) -> None:
         return
     with suppress(SqlError):
         if sample.is_paused:
-            log.warning("resuming replay, which was paused, since the primary is being replaced")
+            log.warning("resuming replay, which was paused, since writes wait for it")
             await member.sight.query("select pg_wal_replay_resume()")
         if ended := await member.sight.query(_END_CONFLICTING_SESSIONS):
-            log.warning("ended %d sessions that held up replay, since the primary is being replaced", len(ended))
+            log.warning("ended %d sessions that held up replay, since writes wait for it", len(ended))

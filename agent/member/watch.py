@@ -19,6 +19,7 @@ from agent.wire.warnings import StatusWarning, WarningCode
 log = logging.getLogger(__name__)
 _QUIET_SECONDS = 10
 _FREE_REPLAY_SECONDS = 0.05
+_FIRST_MOMENTS_SECONDS = 0.8
 _CAUGHT_UP_BYTES = 16 << 20
 _STRANDED_SECONDS = 3
 _STRANDED_WITH_ARCHIVE_SECONDS = 60
@@ -83,8 +84,9 @@ class Watch:
             else:
                 self._judge_standby(sample)
             await self.progress.check(sample)
-        if member.must_replay_everything:
+        if member.must_replay_everything or self._keeps_commits_waiting():
             await free_replay(member)
+        if member.must_replay_everything:
             return _FREE_REPLAY_SECONDS
         if self.progress.stall:
             return 1
@@ -94,6 +96,14 @@ class Watch:
         if not is_settled or self.unresponsive_since:
             return 0.25 if member.guidance.primary else 1
         return member.settings.lease_duration / 4 if member.settings.uses_lease and member.sight.is_primary else None
+
+    def _keeps_commits_waiting(self) -> bool:
+        """A standby connects anew only once it has replayed all that it has, so held replay can stop every commit."""
+        member, primary = self._member, self._member.primary_report
+        if not primary or not primary.lacks_replicas or not member.settings.candidate or member.sight.is_streaming:
+            return False
+        # Any primary lacks replicas in its first moments.
+        return member.primary_heard_at - self._primary_since > _FIRST_MOMENTS_SECONDS
 
     async def _find_wal_end_of_inconsistent_standby(self) -> None:
         """It answers no query, yet may have confirmed commits, so a former primary waits to hear where its WAL ends."""

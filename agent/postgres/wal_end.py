@@ -174,7 +174,7 @@ def _link_segments(files: WalFiles, start: int, directory: Path) -> list[str]:
     number = start // files.segment_size
     while True:
         names.append(segment_name(files.history.timeline, number, files.segment_size))
-        exists = files.path(number).exists()
+        exists = files.path(number).exists() and files.path(number).stat().st_size == files.segment_size
         (directory / names[-1]).symlink_to(files.path(number) if exists else "/dev/zero")
         if not exists:
             return names

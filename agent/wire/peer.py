@@ -88,6 +88,8 @@ class Report(Model):
     """The timeline and position up to which it once wrote, while its WAL ends before that."""
     is_diverged: bool = False
     """It has other WAL than its primary on one timeline."""
+    lacks_replicas: bool = False
+    """It is a primary whose commits wait, since too few replicas stream."""
     synchronous_setting: int | None = None
     synchronous_in_force: int | None = None
     safety_settings: dict[str, str] = Field(default_factory=dict)

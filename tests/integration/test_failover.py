@@ -86,6 +86,16 @@ def test_members_whose_settings_differ_fail_over_and_stay_synchronous(cluster, n
     a.wait_for(warnings=codes())
 
 
+def test_a_paused_replica_does_not_keep_a_restarted_primary_from_committing(cluster):
+    a, b = cluster.form(2, **SMALL, PGPOD_SYNCHRONOUS_REPLICAS=1)
+    checker = Checker(cluster, a)
+    b.sql("select pg_wal_replay_pause()")
+    checker.wait_for_commit(a), checker.wait_for_commit(a)
+    a.post("/pg/restart").ok()
+    checker.verify(a)
+    assert "resuming replay" in b.logs()
+
+
 def test_a_fence_ends_a_switchover_that_is_under_way(cluster):
     a, b = cluster.form(2, **SMALL)
     b.sql("select pg_wal_replay_pause()")
