@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from pathlib import Path
 
+from agent.archive.keeper import SLOT as ARCHIVE_SLOT
 from agent.member.state import SLOT_PREFIX, Member
 from agent.postgres import foreign_files, locations
 from agent.system.waiting import Chore
@@ -43,7 +44,8 @@ class Inspection:
                 "rewinds against it fail; move that out of PGDATA, or change its owner",
             )
         for slot in sample.slots:
-            if slot["restartLsn"] and not slot["active"] and not slot["slotName"].startswith(SLOT_PREFIX):
+            is_ours = slot["slotName"].startswith(SLOT_PREFIX) or slot["slotName"] == ARCHIVE_SLOT
+            if slot["restartLsn"] and not slot["active"] and not is_ours:
                 yield StatusWarning(
                     code=WarningCode.INACTIVE_SLOT,
                     message=f"nothing reads the replication slot {slot['slotName']}, which holds back WAL; if it is "

@@ -204,8 +204,8 @@ class Watch:
         if not member.guidance.primary or member.sight.is_streaming:
             return 0
         since = max(self._primary_since, member.sight.streamed_at, member.postmaster.started_at)
-        if (sample := member.sight.sample) and sample.has_apply_delay and not member.has_asked_for_wal:
-            # A delayed replica that was restarted does not try to stream until it has replayed its own WAL.
+        if (sample := member.sight.sample) and sample.has_apply_delay:
+            # After a restart or a change of primary, it does not try to stream until it has replayed its own WAL.
             since = time.monotonic() if sample.is_delaying else max(since, member.sight.moved_at)
         return time.monotonic() - since
 

@@ -53,6 +53,7 @@ _HARDENING = """
 revoke connect on database postgres, shop from public;
 grant connect on database shop to clerk;
 create role intern login password 'intern';
+alter table published owner to clerk;
 alter role postgres set role = clerk;
 alter role all set search_path = 'nowhere';
 alter database postgres set default_transaction_read_only = on;
