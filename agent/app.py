@@ -26,6 +26,7 @@ from agent.cluster.labels import Labels
 from agent.cluster.operations import Operations
 from agent.cluster.peers import Peers
 from agent.cluster.pledges import Pledges
+from agent.cluster.prepared_data import settle_prepared_data
 from agent.cluster.promises import Promises
 from agent.cluster.reopening import may_start_primary
 from agent.cluster.reporter import Reporter
@@ -210,12 +211,14 @@ class Agent:
         self._cluster.peers.may_call = True
         is_alone = member.settings.control_plane == "none"
         phase = Phase.WAITING_FOR_PEERS if is_alone else Phase.WAITING_FOR_CONTROL_PLANE
-        member.guide(waiting=(phase, "asking who the primary is"))
-        work = [member.archive.run(), *(chore.run() for chore in self._chores)]
-        if tenure:
-            work += [tenure.lease.follow(), tenure.pods.follow()]
+        waiting = phase, "asking who the primary is"
+        member.guide(waiting=waiting)
         async with asyncio.TaskGroup() as tasks:
-            for coroutine in work:
+            for coroutine in (tenure.lease.follow(), tenure.pods.follow()) if tenure else ():
+                tasks.create_task(coroutine)
+            await settle_prepared_data(self._cluster)
+            member.guide(waiting=waiting)
+            for coroutine in (member.archive.run(), *(chore.run() for chore in self._chores)):
                 tasks.create_task(coroutine)
 
     async def _stop(self, steps: "asyncio.Task[None]") -> None:

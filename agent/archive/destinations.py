@@ -6,8 +6,9 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 PARALLEL = 4
 _END_SECONDS = 5
+# How tools say that they have no such file; 74 is WAL-G's. Any other code means that they could not look.
+_ABSENT_CODES = (0, 1, 74)
 
 
 class Destination(Protocol):
@@ -121,11 +124,12 @@ class OutsideTool:
         self.description = _program_of(settings.archive_command or settings.restore_command or "")
         self._settings = settings
         self._layout = layout
-        self._children = children
+        self._run = partial(run_command, settings, layout, children)
         self._view = view
         self._turn = asyncio.Lock()
 
     async def push(self, path: Path, system_id: str, origin: str | None) -> None:
+        assert self._settings.archive_command
         async with self._turn:
             if is_segment(path.name):
                 await finish_in_thread(lambda: clear_padding(path))
@@ -146,31 +150,39 @@ class OutsideTool:
         return inside if inside.exists() else spooled
 
     async def fetch(self, name: str, target: Path) -> None:
-        code, words = await self._run("PGPOD_RESTORE_COMMAND", self._settings.restore_command, name, target)
-        if code or not target.exists():
-            raise Absent(words) if code in (0, 1) else Trouble(words)
+        assert self._settings.restore_command
+        await fetch_with(partial(self._run, "PGPOD_RESTORE_COMMAND", self._settings.restore_command), name, target)
 
-    async def _run(self, variable: str, command: str | None, name: str, path: Path) -> tuple[int, str]:
-        assert command
-        pgdata = self._layout.pgdata
-        shown = str(path.relative_to(pgdata) if path.is_relative_to(self._layout.wal) else path)
-        said: list[str] = []
 
-        def keep(line: str) -> None:
-            # Some tools put the cause first, and some last.
-            said[:] = [*said[:3], *said[3:][-2:], line.strip()]
+async def fetch_with(run: Callable[[str, Path], Awaitable[tuple[int, str]]], name: str, target: Path) -> None:
+    code, words = await run(name, target)
+    if code or not target.exists():
+        raise Absent(words) if code in _ABSENT_CODES else Trouble(words)
 
-        try:
-            finished = await self._children.run(
-                ["/bin/sh", "-c", fill_in(command, name, shown)],
-                timeout=self._settings.archive_command_timeout,
-                env={"PGDATA": str(pgdata)},
-                cwd=pgdata if pgdata.is_dir() else Path("/"),
-                on_line=keep,
-            )
-        except Trouble as error:
-            raise Trouble(_worded(f"{variable}: {str(error).removeprefix('sh ')}", said)) from None
-        return finished.code, _worded(f"{variable} {describe_exit(finished.code)}", said)
+
+async def run_command(
+    settings: Settings, layout: Layout, children: Children, variable: str, command: str, name: str, path: Path
+) -> tuple[int, str]:
+    """The exit code, and words for it that name the `variable` and quote the tool."""
+    pgdata = layout.pgdata
+    shown = str(path.relative_to(pgdata) if path.is_relative_to(layout.wal) else path)
+    said: list[str] = []
+
+    def keep(line: str) -> None:
+        # Some tools put the cause first, and some last.
+        said[:] = [*said[:3], *said[3:][-2:], line.strip()]
+
+    try:
+        finished = await children.run(
+            ["/bin/sh", "-c", fill_in(command, name, shown)],
+            timeout=settings.archive_command_timeout,
+            env={"PGDATA": str(pgdata)},
+            cwd=pgdata if pgdata.is_dir() else Path("/"),
+            on_line=keep,
+        )
+    except Trouble as error:
+        raise Trouble(_worded(f"{variable}: {str(error).removeprefix('sh ')}", said)) from None
+    return finished.code, _worded(f"{variable} {describe_exit(finished.code)}", said)
 
 
 def _worded(what: str, said: list[str]) -> str:

@@ -191,8 +191,11 @@ class S3Store:
                     yield found["path"].removeprefix(f"{directory}/")
 
     def directories(self, directory: str) -> list[str]:
+        # A bucket with versions, as under Object Lock, may still list a prefix whose objects are all deleted.
+        if directory:
+            return sorted({name.partition("/")[0] for name in self.files(directory) if "/" in name})
         with self._worded("list", directory):
-            listing = self._bucket.list_with_delimiter(directory or None)
+            listing = self._bucket.list_with_delimiter()
         return [prefix.rpartition("/")[2] for prefix in listing["common_prefixes"]]
 
     def delete(self, keys: Iterable[str]) -> None:

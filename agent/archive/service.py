@@ -134,7 +134,9 @@ class Archive:
     def parameters(self) -> dict[str, str]:
         parameters: dict[str, str] = {}
         if self._settings.archives:
-            parameters |= {"archive_mode": "on", "archive_command": self._pushes.command}
+            # pgBackRest takes no backup unless it finds its name in archive_command.
+            remark = " # runs pgbackrest" if "pgbackrest" in (self._settings.archive_command or "") else ""
+            parameters |= {"archive_mode": "on", "archive_command": self._pushes.command + remark}
         if self._restores:
             parameters["restore_command"] = self._fetches.command
         if self._backlog.spooled():

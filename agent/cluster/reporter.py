@@ -6,6 +6,7 @@ from agent.cluster.known import Known
 from agent.cluster.promises import Promises
 from agent.member.state import SLOT_PREFIX, Member
 from agent.postgres import data_directory, wal_directory
+from agent.postgres.prepared import is_prepared
 from agent.postgres.sample import Sample
 from agent.settings.safety import safety_settings
 from agent.wire.lsn import parse_lsn
@@ -108,6 +109,8 @@ class Reporter:
         member = self._member
         intent = member.intent
         if intent.is_rewinding or intent.reinit or data_directory.is_moving(member.layout):
+            return Holding.UNUSABLE
+        if not member.postmaster.child and is_prepared(member.layout.pgdata):
             return Holding.UNUSABLE
         if member.sight.control:
             return Holding.USABLE

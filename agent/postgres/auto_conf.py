@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from agent.postgres.conf_text import comment_out, uncomment
 from agent.postgres.layout import Layout
+from agent.postgres.prepared import is_prepared
 from agent.system.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,8 @@ class AutoConf:
     def _mended(self, owned: Collection[str], suspended: Collection[str]) -> str | None:
         text = self._read()
         mended = comment_out(comment_out(uncomment(text, _SUSPENDED), suspended, _SUSPENDED), owned, _OWNED)
-        return None if mended == text else mended
+        # The recovery target of restored data must stay until it is reached.
+        return None if mended == text or is_prepared(self._layout.pgdata) else mended
 
     def mend(self, owned: Collection[str], suspended: Collection[str], then: Callable[[], object] | None) -> bool:
         """Comments out `owned` for good, and `suspended` until it is no longer named. Returns whether it did.

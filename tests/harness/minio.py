@@ -5,6 +5,8 @@ import os
 import uuid
 from contextlib import suppress
 
+import boto3
+
 from tests.harness.daemon import Daemon
 from tests.harness.ports import free_port
 from tests.harness.tools import program
@@ -36,6 +38,18 @@ class Minio:
 
     def new_url(self):
         return f"s3://archives/{uuid.uuid4().hex[:8]}/pg"
+
+    def client(self):
+        keys = {"aws_access_key_id": "tests", "aws_secret_access_key": SECRET_KEY, "region_name": "us-east-1"}
+        return boto3.client("s3", endpoint_url=self.env["AWS_ENDPOINT_URL"], **keys)
+
+    def new_locked_url(self):
+        """In a bucket where nobody can remove a version for a day."""
+        bucket, client = f"locked-{uuid.uuid4().hex[:8]}", self.client()
+        client.create_bucket(Bucket=bucket, ObjectLockEnabledForBucket=True)
+        lock = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": {"Mode": "COMPLIANCE", "Days": 1}}}
+        client.put_object_lock_configuration(Bucket=bucket, ObjectLockConfiguration=lock)
+        return f"s3://{bucket}/pg"
 
     def start(self):
         env = {"MINIO_ROOT_USER": "tests", "MINIO_ROOT_PASSWORD": SECRET_KEY, "MINIO_UPDATE": "off"}

@@ -4,6 +4,7 @@ import os
 import random
 import struct
 import subprocess
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,9 @@ import pytest
 from agent.archive.compression import Corrupt
 from agent.archive.repository import Clash, NotThatSegment, Repository
 from agent.archive.store import Absent, open_store
+from agent.wire.archive import Backup
 from agent.wire.errors import Trouble
+from tests.harness.faulty_s3 import CUT_REPLY, HANG_UP, NEEDS_CHECKSUM, NOT_IMPLEMENTED, SLOW_DOWN, FaultyS3
 from tests.harness.minio import SECRET_KEY, Minio
 from tests.harness.ports import free_port
 from tests.harness.tools import program
@@ -36,9 +39,22 @@ def s3_url(minio, monkeypatch):
     return minio.new_url()
 
 
-@pytest.fixture(params=["directory", "s3"])
+@pytest.fixture
+def locked_url(minio, s3_url):
+    return minio.new_locked_url()
+
+
+@pytest.fixture
+def proxy(minio, s3_url, monkeypatch):
+    with FaultyS3(minio) as made:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", made.env["AWS_ENDPOINT_URL"])
+        yield made
+
+
+@pytest.fixture(params=["directory", "s3", "locked"])
 def store(request, tmp_path):
-    return open_store(request.getfixturevalue("s3_url") if request.param == "s3" else str(tmp_path / "new" / "place"))
+    is_local = request.param == "directory"
+    return open_store(str(tmp_path / "new" / "place") if is_local else request.getfixturevalue(f"{request.param}_url"))
 
 
 def segment(directory, name=NAME, *, number=3, system=SYSTEM, seed=0):
@@ -101,6 +117,64 @@ def test_listing_and_deleting(store):
     store.delete(["s/wal/x", "s/wal/never-there"])
     assert store.directories("s/base") == ["two"]
     assert list(store.files("s/wal")) == []
+
+
+def test_replacing_and_moving(store):
+    for text in (b"old", b"new"):
+        store.replace("s/base/one/a", text)
+    for late in ("two", "three"):
+        store.put_new(f"s/base/{late}/a", [b"."])
+        store.move_directory("s/base", "s/former/base")
+    assert store.directories("s/base") == [] and sorted(store.directories("s/former/base")) == ["one", "three", "two"]
+    assert content(store, "s/former/base/one/a") == b"new"
+
+
+def test_a_backup_goes_on_after_errors_from_where_it_was(proxy, s3_url):
+    repository, plain = Repository(open_store(s3_url), SYSTEM).patiently(), random.Random(1).randbytes(17 << 20)
+    faults = [SLOW_DOWN, HANG_UP, SLOW_DOWN, SLOW_DOWN, HANG_UP]
+    proxy.fault = lambda call: faults.pop() if faults and "partNumber=2&" in call.path else None
+    stored = repository.put_tar("id", "base", [plain], len(plain))
+    parts = [call.path for call in proxy.served if "partNumber" in call.path]
+    assert not faults and len(parts) == len(set(parts)) == 4
+
+    faults += [CUT_REPLY, SLOW_DOWN, CUT_REPLY]
+    proxy.fault = lambda call: faults.pop() if faults and not call.headers["Range"].startswith("bytes=0-") else None
+    backup = Backup.model_construct(id="id", **dict(stored))
+    assert zlib.crc32(b"".join(repository.read_backup_data(backup))) == zlib.crc32(plain) and not faults
+    assert sum(call.headers.get("Range", "").startswith("bytes=0-") for call in proxy.served) == 1
+
+
+def test_parts_do_not_grow_with_the_database_and_a_large_file_is_split(proxy, s3_url, monkeypatch):
+    repository, dice = Repository(open_store(s3_url), SYSTEM), random.Random(1)
+    blocks = [dice.randbytes(1 << 20) for _ in range(20)]
+    monkeypatch.setattr("agent.archive.s3._MOST_PARTS", 1)
+    stored = repository.put_tar("id", "base", blocks, 50 << 40)
+    assert max(call.size for call in proxy.served) == 16 << 20
+    assert sorted(repository.store.files(f"{SYSTEM}/base/id")) == ["base.tar.zst", "base.tar.zst.0001"]
+    backup = Backup.model_construct(id="id", **dict(stored))
+    assert zlib.crc32(b"".join(repository.read_backup_data(backup))) == zlib.crc32(b"".join(blocks))
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_store_that_rejects_conditions(proxy, s3_url, monkeypatch, caplog, is_declared):
+    if is_declared:
+        monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
+    proxy.fault = lambda call: NOT_IMPLEMENTED if "If-None-Match" in call.headers else None
+    store = open_store(s3_url)
+    assert store.put_new("a", [b"first"]) and store.put_new("b", []) and not store.put_new("a", [b"second"])
+    assert content(store, "a") == b"first"
+    assert caplog.text.count("rejects If-None-Match") == (0 if is_declared else 1)
+
+
+def test_a_store_that_demands_checksums_gets_them_from_the_first_upload_on(proxy, locked_url):
+    def as_aws(call):
+        return NEEDS_CHECKSUM if call.method == "PUT" and "x-amz-checksum-sha256" not in call.headers else None
+
+    proxy.fault = as_aws
+    store = open_store(locked_url)
+    store.put_large("d/large", [bytes(6 << 20)], 1)
+    assert open_store(locked_url).put_new("d/small", [b"."])
+    assert sorted(store.files("d")) == ["large", "small"] and len(content(store, "d/large")) == 6 << 20
 
 
 def test_a_directory_store_syncs_the_file_before_it_is_named_and_the_name_before_it_answers(tmp_path, monkeypatch):

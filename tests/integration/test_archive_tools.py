@@ -1,19 +1,17 @@
 """Outside tools in place of the built-in archive."""
 
 import subprocess
-import sys
-import sysconfig
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from agent.archive.store import open_store
 from agent.system.account import Account
 from tests.harness.archive import SMALL_SEGMENTS, broken, notes, until_archive, until_replayed, write, write_and_archive
+from tests.harness.backup_tools import barman_cloud
 from tests.harness.minio import Minio
 from tests.harness.outside import Scrape
-from tests.harness.tools import lacking, program
+from tests.harness.tools import program
 from tests.harness.waiting import until
 
 
@@ -79,24 +77,6 @@ def test_pgbackrest(cluster, is_async):
     subprocess.run([program("pgbackrest"), *creating], env=env, check=True, timeout=60, **user)
     names = through_a_switchover_and_a_fall_behind(old, new, broken(home / "repo"))
     assert {*names} <= {path.name[:24] for path in home.glob("repo/archive/main/*/*/*.zst")}
-
-
-def barman_cloud(directory, tool):
-    """A command that PostgreSQL's user can run, though root's Python and checkout may be closed to it."""
-    account, packages = Account.for_data(directory), Path(sysconfig.get_path("purelib"))
-    pythons = (Path(sys.executable), Path(f"/usr/bin/python3.{sys.version_info.minor}"))
-    python = next(
-        (path.resolve() for path in pythons if path.exists() and not account.first_closed_directory(path)), None
-    )
-    if not python:
-        lacking(f"barman-cloud needs a Python 3.{sys.version_info.minor} that PostgreSQL's user can run")
-    if account.first_closed_directory(packages / "barman"):
-        wanted = ("barman", "boto", "dateutil", "jmespath", "psycopg2", "s3transfer", "six", "urllib3")
-        (directory / "packages").mkdir(exist_ok=True)
-        copies = [path for path in packages.iterdir() if path.name.startswith(wanted)]
-        subprocess.run(["cp", "-rn", *copies, directory / "packages"], check=True)
-        packages = directory / "packages"
-    return f"PYTHONPATH={packages} {python} -m barman.clients.cloud_{tool}"
 
 
 def test_barman_cloud(cluster, monkeypatch):

@@ -1,0 +1,40 @@
+"""Recognises a data directory that an outside tool restored, and that PostgreSQL has yet to recover."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from agent.postgres.conf_files import read_settings
+
+RECOVERY_SIGNAL = "recovery.signal"
+UNDER_WAY = "pgpod-recovery-under-way"
+"""PostgreSQL removes its own signal file before the new timeline is durable. This one stays until then."""
+_TARGETS = tuple(f"recovery_target{kind}" for kind in ("", "_lsn", "_name", "_time", "_xid"))
+
+
+def is_prepared(pgdata: Path) -> bool:
+    """Whether its recovery must be finished before it may start as a primary or as a standby."""
+    has_signal, has_label = (pgdata / RECOVERY_SIGNAL).exists(), (pgdata / "backup_label").exists()
+    if (pgdata / "standby.signal").exists():
+        # A standby of this cluster would replay past a target. Every clone has a label too, but none has a target.
+        return (has_signal or has_label) and bool(target_in(recovery_settings(pgdata / "postgresql.auto.conf")))
+    return has_signal or (pgdata / UNDER_WAY).exists() or (has_label and lacks_first_segment(pgdata))
+
+
+def lacks_first_segment(pgdata: Path) -> bool:
+    try:
+        first = re.search(rb"\(file ([0-9A-F]{24})\)", (pgdata / "backup_label").read_bytes())
+    except OSError:
+        return False
+    return first is not None and not (pgdata / "pg_wal" / first[1].decode()).exists()
+
+
+def recovery_settings(*files: Path) -> dict[str, str]:
+    """Later files win."""
+    found = {name: setting.value for file in files for name, setting in read_settings(file).items()}
+    wanted = ("recovery_target", "recovery_end_command", "restore_command")
+    return {name: value for name, value in found.items() if name.startswith(wanted) and value}
+
+
+def target_in(settings: Mapping[str, str]) -> str | None:
+    return next((f"{name} = {settings[name]}" for name in _TARGETS if name in settings), None)
