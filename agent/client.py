@@ -92,8 +92,19 @@ def _stage_tracer() -> aiohttp.TraceConfig:
     return tracer
 
 
+@dataclass(frozen=True)
+class _Lookup:
+    ips: tuple[str, ...]
+    expires: float
+
+
 class _Resolver(AbstractResolver):
+    def __init__(self, proven: _Lookup | None) -> None:
+        self.lookup = proven
+
     async def resolve(self, host: str, port: int = 0, family: int = socket.AF_UNSPEC) -> list[ResolveResult]:
+        if not self.lookup or time.monotonic() > self.lookup.expires:
+            self.lookup = _Lookup(tuple(await look_up(host)), time.monotonic() + _CONNECTION_LIFETIME)
         return [
             ResolveResult(
                 hostname=host,
@@ -103,7 +114,7 @@ class _Resolver(AbstractResolver):
                 proto=0,
                 flags=socket.AI_NUMERICHOST,
             )
-            for ip in await look_up(host)
+            for ip in self.lookup.ips
         ]
 
     async def close(self) -> None:
@@ -117,10 +128,11 @@ class _Line:
     has left, so the pool would reuse it for ever and the name would never be resolved again.
     """
 
-    def __init__(self, tracer: aiohttp.TraceConfig) -> None:
+    def __init__(self, tracer: aiohttp.TraceConfig, proven: _Lookup | None) -> None:
+        self.resolver = _Resolver(proven)
         self.expires = time.monotonic() + _CONNECTION_LIFETIME
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(use_dns_cache=False, resolver=_Resolver()),
+            connector=aiohttp.TCPConnector(use_dns_cache=False, resolver=self.resolver),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept-Encoding",),
@@ -187,6 +199,8 @@ class Client:
         self.may_be_in_mesh = may_be_in_mesh
         self._tracer = _stage_tracer()
         self._kept: dict[URL, _Line] = {}
+        # Name servers cache apart from each other, so after a right answer the next may still be a pod's old address.
+        self._proven: dict[URL, _Lookup] = {}
         self._is_closed = False
 
     async def call(
@@ -225,6 +239,11 @@ class Client:
             call.headers["Authorization"] = f"Bearer {token}"
         return await self._exchange(call, _check_operator)
 
+    def ips_of(self, address: str) -> tuple[str, ...]:
+        """What its name resolved to when it last answered; nothing for an IP address, or after a failure."""
+        proven = self._proven.get(URL(f"{'https' if self._tls() else 'http'}://{normal_address(address)}").origin())
+        return proven.ips if proven else ()
+
     async def close(self) -> None:
         self._is_closed = True
         while self._kept:
@@ -232,13 +251,19 @@ class Client:
 
     async def _exchange(self, call: _Call, check: Callable[[_Call, Reply], None]) -> Reply:
         origin = call.url.origin()
-        line = self._kept.pop(origin, None) or _Line(self._tracer)
+        line = self._kept.pop(origin, None) or _Line(self._tracer, self._proven.get(origin))
         try:
             reply = await line.exchange(call)
             check(call, reply)
+            if line.resolver.lookup:
+                self._proven[origin] = line.resolver.lookup
             if not self._is_closed and time.monotonic() < line.expires:
                 self._kept.setdefault(origin, line)
             return reply
+        except CallFailed:
+            if self._proven.get(origin) is line.resolver.lookup:
+                self._proven.pop(origin, None)
+            raise
         finally:
             if self._kept.get(origin) is not line:
                 await line.session.close()

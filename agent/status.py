@@ -125,6 +125,7 @@ class StatusMaker:
             has_caught_up=member.has_caught_up or (sample is not None and self._watch.note_catching_up(sample)),
             seconds_cut_off=self._watch.seconds_cut_off,
             lag_bytes=self._lag(sample),
+            yet_to_call=member.guidance.yet_to_call,
             is_receiver_stalled=self._watch.progress.is_receiver_stalled,
         )
         not_ready = why_not_ready(serving, settings.ready_max_lag)

@@ -17,6 +17,8 @@ class Serving:
     lag_bytes: int | None = None
     is_receiver_stalled: bool = False
     """It is connected, and gets none of the WAL that its primary has."""
+    yet_to_call: tuple[str, ...] = ()
+    """Members that have not reached this one by its name since it started."""
 
 
 def why_not_ready(serving: Serving, max_lag: int | None) -> str | None:
@@ -26,6 +28,8 @@ def why_not_ready(serving: Serving, max_lag: int | None) -> str | None:
         return "this replica has not caught up with a primary yet"
     if serving.seconds_cut_off > _CUT_OFF_SECONDS:
         return "this replica cannot stream from its primary, which is alive; see its log, or run `pgpod doctor`"
+    if serving.yet_to_call:
+        return f"{', '.join(serving.yet_to_call)} cannot reach this member by its name yet; DNS may be caching"
     if serving.is_receiver_stalled:
         return "this replica is connected to its primary, but no WAL arrives"
     return _why_too_far(serving.lag_bytes or 0, max_lag)

@@ -36,6 +36,7 @@ class Answers:
         self._upkeep = upkeep
 
     async def news(self, report: Report) -> Report:
+        self._cluster.peers.callers.add(report.name)
         self._cluster.peers.hear(report)
         return await self._cluster.reporter.report()
 

@@ -61,6 +61,7 @@ class Following:
             self._follow(me, primary, others)
         else:
             self._go_without(me, others)
+        member.guide(yet_to_call=tuple(peers.yet_to_call()))
         if cluster.tenure:
             cluster.tenure.review_synchronous_replicas()
         else:

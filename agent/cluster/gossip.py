@@ -28,6 +28,10 @@ class Gossip:
         self._seen_at: dict[str, float] = {}
         self.chore = Chore("asking the other members", self._exchange, _QUIET_SECONDS)
         cluster.member.changed.listen(self._on_change)
+        cluster.member.changed.on_difference(self._unreached, self.chore.wake)
+
+    def _unreached(self) -> list[str]:
+        return [peer.address for peer in self._cluster.peers.live().values() if peer.is_yet_to_be_reached]
 
     def _is_settled(self) -> bool:
         member = self._cluster.member
@@ -64,6 +68,8 @@ class Gossip:
     def _due_at(self, address: str) -> float:
         member, peers = self._cluster.member, self._cluster.peers
         peer = peers.peer(address)
+        if peer.is_yet_to_be_reached:
+            return peer.session_since if peer.asked_at < peer.session_since else peer.asked_at + _AMISS_SECONDS * 0.9
         if not self._is_settled() or not (peer.report or peer.error or peers.is_me(address)):
             return peer.asked_at + _AMISS_SECONDS * 0.9
         if member.intent.role is Role.PRIMARY:

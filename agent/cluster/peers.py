@@ -15,7 +15,7 @@ from agent.cluster.known import Known
 from agent.cluster.reporter import Reporter
 from agent.member.guidance import Source
 from agent.member.state import Member
-from agent.wire.address import join_address, split_address
+from agent.wire.address import is_named, join_address, split_address
 from agent.wire.errors import Code, Refusal, Trouble
 from agent.wire.peer import Report
 from agent.wire.warnings import StatusWarning, WarningCode
@@ -23,6 +23,8 @@ from agent.wire.warnings import StatusWarning, WarningCode
 log = logging.getLogger(__name__)
 ASK_SECONDS = 2
 _LIVE_SECONDS = 30
+# CoreDNS caches for 30 s.
+STALE_NAME_SECONDS = 45
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -36,6 +38,18 @@ class Peer:
     error: str | None = None
     """Why the last call to it failed, unless it was heard from since."""
     calls_under_way: int = 0
+    session_since: float = 0
+    """When the session of its last report was first heard from."""
+    answered_session: str | None = None
+    """The last session that answered a call of this member's."""
+    ips: tuple[str, ...] = ()
+    """Where that session answered."""
+
+    @property
+    def is_yet_to_be_reached(self) -> bool:
+        """It has called under a name, which may lead to its pod's old address for as long as DNS caches it."""
+        is_new = self.report is not None and self.report.session != self.answered_session
+        return is_new and time.monotonic() - self.session_since < STALE_NAME_SECONDS and is_named(self.address)
 
     @property
     def is_live(self) -> bool:
@@ -64,6 +78,9 @@ class Peers:
         """The addresses that the settings or the control plane name."""
         self.may_call = False
         """Not before the proxy is ready."""
+        self.callers: set[str] = set()
+        """The members whose calls have reached this agent."""
+        self._started_at = time.monotonic()
         self._namesake: tuple[str, float] | None = None
         member.warnings.add_source(self._warnings)
 
@@ -123,7 +140,12 @@ class Peers:
             endpoints.insert(0, join_address(split_address(address)[0], split_address(report.pg_address)[1]))
         unique = tuple(dict.fromkeys(endpoints))
         lock_id = report.lock_id if report.is_primary else None
-        return Source(report.name, address, unique, report.timeline, report.session, report.is_synchronous, lock_id)
+        peer = self.peer(address)
+        is_same_host = split_address(unique[0])[0] == split_address(address)[0]
+        ips = peer.ips if peer.answered_session == report.session and is_same_host and address == report.address else ()
+        return Source(
+            report.name, address, unique, report.timeline, report.session, report.is_synchronous, lock_id, ips
+        )
 
     def hear(self, report: Report, dialled: str | None = None) -> None:
         member = self._member
@@ -138,6 +160,8 @@ class Peers:
             log.info("%s answers again", heard.address)
         for peer in (heard, *same_member):
             last = peer.report
+            if not last or last.session != report.session:
+                peer.session_since = time.monotonic()
             if not last or last.session != report.session or last.serial < report.serial:
                 peer.report = report
         heard.heard_at, heard.error = time.monotonic(), None
@@ -180,6 +204,7 @@ class Peers:
         peer.calls_under_way += 1
         try:
             report = await self.call(peer.address, "/peer/v1/news", own, Report, timeout)
+            peer.answered_session, peer.ips = report.session, self._client.ips_of(peer.address)
             self.hear(report, peer.address)
         except Trouble as error:
             outcome.silent[peer.address] = str(error)
@@ -202,6 +227,19 @@ class Peers:
         """For what is only a courtesy."""
         with suppress(Trouble):
             await self.send("POST", address, path, body, timeout=timeout)
+
+    def yet_to_call(self) -> list[str]:
+        """The candidates that may still resolve this member's name to where its pod was before.
+
+        Until they have called, a primary could not hand its role to this member, nor they follow it.
+        """
+        settings = self._member.settings
+        is_early = time.monotonic() - self._started_at < STALE_NAME_SECONDS
+        if not is_early or not settings.candidate or not is_named(settings.own_address):
+            return []
+        # Of the first release, only a primary calls back.
+        would_call = (r for r in self.live_reports() if r.is_candidate and (r.lock_id or r.is_primary))
+        return sorted(report.name for report in would_call if report.name not in self.callers)
 
     def silent_candidates(self, outcome: Round) -> dict[str, str]:
         """A member that was never heard from may be a candidate, and one that was primary counts as one."""

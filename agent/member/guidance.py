@@ -1,6 +1,6 @@
 """What the cluster tells its member. It is never stored: after a restart, all of it is asked again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from agent.wire.status import Phase
 
@@ -18,6 +18,8 @@ class Source:
     is_synchronous: bool
     lock_id: str | None = None
     """Only of a primary."""
+    ips: tuple[str, ...] = field(default=(), compare=False)
+    """Where the first endpoint's name led when this session of its agent answered. DNS may still say otherwise."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Guidance:
     donor: Source | None = None
     """While detached, take it from this member."""
     is_claiming: bool = False
+    yet_to_call: tuple[str, ...] = ()
+    """The members that have not reached this one by its name yet."""
     synchronous_replicas: int = 0
     """How many replicas confirm a commit, if this one is or becomes the primary."""
     voters: tuple[str, ...] = ()

@@ -247,7 +247,7 @@ class Member:
             # A standby reports its own end as flushed, even past a fork, and would confirm commits it never got.
             is_unproven = source.is_synchronous and self.sight.timeline < source.timeline
             name = f"(older timeline) {settings.name}" if is_unproven else settings.name
-            parameters["primary_conninfo"] = self.config.conninfo(source.endpoints, name)
+            parameters["primary_conninfo"] = self.config.conninfo(source.endpoints, name, source.ips)
             parameters["primary_slot_name"] = "" if guidance.is_detached else slot_name(settings.name)
         if guidance.is_detached or time.monotonic() < self.hurry_until:
             parameters["wal_retrieve_retry_interval"] = "100ms"

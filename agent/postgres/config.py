@@ -189,14 +189,17 @@ class Configuration:
         if pems and pems.ca:
             write_if_changed(self._layout.run / "ca.crt", pems.ca, self._layout.account)
 
-    def conninfo(self, endpoints: Sequence[str], application_name: str) -> str:
-        hosts, ports = zip(*(split_address(endpoint) for endpoint in endpoints), strict=True)
+    def conninfo(self, endpoints: Sequence[str], application_name: str, first_ips: Sequence[str] = ()) -> str:
+        """`first_ips` are tried for the first endpoint before its name is resolved."""
+        places = [endpoints[0]] * len(first_ips) + list(endpoints)
+        hosts, ports = zip(*(split_address(place) for place in places), strict=True)
         security = {"sslmode": "prefer"}
         if self._settings.tls_cert:
             authority = f"{self._layout.run}/ca.crt" if self._settings.tls_ca else ssl.get_default_verify_paths().cafile
             security = {"sslmode": "verify-full", "sslrootcert": authority}
         return make_conninfo(
             host=",".join(hosts),
+            hostaddr=",".join([*first_ips, *[""] * len(endpoints)]) if first_ips else None,
             port=",".join(map(str, ports)),
             user=REPLICATION_ROLE,
             dbname="postgres",

@@ -39,3 +39,12 @@ def join_address(host: str, port: int) -> str:
 
 def normal_address(text: str, default_port: int = API_PORT) -> str:
     return join_address(*split_address(text, default_port))
+
+
+def is_named(address: str) -> bool:
+    """Whether its host is a name, and not an IP address."""
+    try:
+        ipaddress.ip_address(split_address(address)[0])
+    except ValueError:
+        return True
+    return False

@@ -114,12 +114,13 @@ class Pod(Host):
             self.nft(_REDIRECT)
         self.move()
 
-    def move(self):
+    def move(self, *, tell_dns=True):
         """To a new IP address, under the same name."""
         self.ip_address = self.mesh.new_address()
         self.ip("address flush dev eth0", f"address add {self.ip_address}/24 dev eth0", "link set eth0 up")
         (self.directory / "hosts").write_text(f"127.0.0.1 localhost\n{self.ip_address} {self.dns_name} {self.name}\n")
-        self.mesh.publish(self.name, self.ip_address)
+        if tell_dns:
+            self.mesh.publish(self.name, self.ip_address)
 
     def packets_sent(self):
         """By anything but the sidecar, DNS queries included."""
@@ -146,6 +147,7 @@ class Pod(Host):
         """A member's. It learns its name and address as it does in Kubernetes. None unsets a variable."""
         env = {
             "PATH": os.environ["PATH"],
+            "PYTHONPATH": Path(__file__).parents[2],
             "PGDATA": self.volume / "data",
             "PGPOD_BINDIR": postgres_bindir(),
             "PGPOD_PROXY": "istio" if self._is_redirected else "none",
