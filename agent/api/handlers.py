@@ -51,6 +51,9 @@ class Api:
             "Server": "pgpod",
         }
         self._routes = {route.path: route for route in ROUTES}
+        for route in ROUTES:
+            if route.method == "POST" and not route.is_between_members:
+                metrics.expect_call(route.path, route.name)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.path

@@ -6,10 +6,6 @@ from agent.metrics.statistics import QUICK_VIEWS, SIZE_VIEWS
 
 REQUESTS = family("http_requests_total", "Requests that the API answered.", "route", "method", "code")
 REQUEST_DURATION = Family(f"{PREFIX}http_request_duration_seconds", "histogram", "How long they took.", ("route",))
-OPERATION_KINDS = (
-    *("promote", "demote", "switchover", "fence", "unfence", "restart", "reload", "reinit", "backup"),
-    *("failover", "handover", "takeover"),
-)
 OPERATIONS = family("operations_total", "Operations that ended.", "kind", "state")
 OPERATION_DURATION = Family(f"{PREFIX}operation_duration_seconds", "histogram", "How long they took.", ("kind",))
 COLLECTOR_SUCCESS = family("collector_success", "1 if PostgreSQL gave its statistics, or its sizes.", "collector")

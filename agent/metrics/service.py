@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 _STATEMENT_SECONDS = 1.5
 _REQUEST_BOUNDS = (0.001, 0.01, 0.1, 1.0, 10.0)
 _OPERATION_BOUNDS = (0.25, 1.0, 5.0, 30.0, 300.0, 3600.0)
+_UNASKED_OPERATIONS = ("failover", "handover", "takeover")
+_USUAL_OUTCOMES = (200, 202, 401, 409, 500)
 _METHODS = frozenset({"GET", "HEAD", "POST", "OPTIONS"})
 # A longer page is written in a thread, so that probes are answered meanwhile.
 _SAMPLES_ON_THE_LOOP = 1000
@@ -60,7 +62,7 @@ class Metrics:
         self._operations: Counter[tuple[str, str]] = Counter()
         self._operation_times: dict[str, Histogram] = {}
         # At zero from the start, since increase() does not see a series' first sample.
-        for kind in catalog.OPERATION_KINDS:
+        for kind in _UNASKED_OPERATIONS:
             self._expect_operation(kind)
         self._background = Background()
         self._scrape: asyncio.Task[bytes] | None = None
@@ -89,6 +91,11 @@ class Metrics:
         if route not in self._request_times:
             self._request_times[route] = Histogram(_REQUEST_BOUNDS)
         self._request_times[route].observe(seconds)
+
+    def expect_call(self, route: str, kind: str) -> None:
+        """Starts the counters of a changing route at zero. Such calls are rare, and the first must be seen too."""
+        self._requests.update({(route, "POST", status): 0 for status in _USUAL_OUTCOMES})
+        self._expect_operation(kind)
 
     def _expect_operation(self, kind: str) -> None:
         self._operations.update({(kind, "succeeded"): 0, (kind, "failed"): 0})

@@ -2,6 +2,7 @@
 
 import subprocess
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
@@ -28,6 +29,16 @@ def give_own_volume(member, place):
     script = 'mount --bind "$0" "$1" && shift && exec "$@"'
     member.wrapper = [*member.wrapper, program("unshare"), "--mount", "sh", "-c", script, own, place]
     return own
+
+
+@contextmanager
+def writes_that_are_lost(old, new):
+    """What `old` writes inside never reaches `new`. Afterwards `old` is dead, and `new` the primary."""
+    new.post("/pg/fence").ok()
+    yield
+    old.kill()
+    new.post("/pg/unfence").ok()
+    new.post("/pg/promote", {"force": True}).ok()
 
 
 def german_locale(directory):

@@ -66,7 +66,7 @@ def test_a_cluster_is_run_from_the_command_line(cluster, tmp_path):
 
     second.stop()
     shown = run("status", first).stdout
-    assert table_of(shown)["-"]["PHASE"] == "unreachable" and f"{second.address}: " in shown
+    assert table_of(shown)[second.name]["PHASE"] == "unreachable" and f"{second.name}: {second.address}" in shown
     assert second.address in run("status", second, code=1).stderr
 
 

@@ -3,7 +3,7 @@
 import shutil
 
 from tests.harness.archive import SMALL_SEGMENTS
-from tests.harness.lived_in import give_own_volume, make_directory
+from tests.harness.lived_in import give_own_volume, make_directory, writes_that_are_lost
 from tests.harness.waiting import until
 
 
@@ -50,11 +50,8 @@ def test_a_replica_s_volumes_outlast_reinit_a_rewind_and_the_loss_of_its_data_vo
 
     a.post("/cluster/switchover").ok()
     assert cluster.settle() is b
-    a.post("/pg/fence").ok()
-    b.sql("update t set n = 2")
-    b.kill()
-    a.post("/pg/unfence").ok()
-    a.post("/pg/promote", {"force": True}).ok()
+    with writes_that_are_lost(b, a):
+        b.sql("update t set n = 2")
     b.start()
     assert cluster.settle() is a and b.value("select n from t") == 1
     assert "rewinding to" in b.logs() and list(b.state.glob("set-aside/data-*")) == [copy]

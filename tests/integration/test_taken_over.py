@@ -6,7 +6,7 @@ import shutil
 import psycopg
 
 from tests.harness.archive import SMALL_SEGMENTS
-from tests.harness.lived_in import make_directory
+from tests.harness.lived_in import make_directory, writes_that_are_lost
 from tests.harness.outside import Scrape
 from tests.harness.waiting import throughout, until
 
@@ -53,11 +53,8 @@ def test_another_manager_s_data_keeps_its_access_and_its_linked_files_on_a_clone
     assert re.fullmatch(r"127\.0\.0\.1\(\d+\)", refusal["client"]) and refusal["user"] == "postgres"
 
     # A rewind, with links on both sides.
-    b.post("/pg/fence").ok()
-    a.sql("select lo_create(0)", **APP)
-    a.kill()
-    b.post("/pg/unfence").ok()
-    b.post("/pg/promote", {"force": True}).ok()
+    with writes_that_are_lost(a, b):
+        a.sql("select lo_create(0)", **APP)
     a.start()
     assert cluster.settle() is b
     assert "rewinding to" in a.logs() and not list(a.state.glob("set-aside/data-*"))
@@ -83,13 +80,15 @@ def test_the_agent_works_on_whatever_a_dba_does_to_roles_databases_and_names(clu
     )
     assert page("up") == 1 and page("database_size_bytes", database="caf%E9") > 1e6
     assert page("connections_max") == 100 and "pgpod_locks_held" not in page.text
-    assert page("operations_total", kind="failover", state="succeeded") == 0
+    assert (
+        page("operations_total", kind="failover", state="succeeded")
+        == page("operations_total", kind="fence", state="failed")
+        == 0
+    )
+    assert page("http_requests_total", route="/pg/fence", code="409") == 0
 
-    b.post("/pg/fence").ok()
-    a.sql("create table lost ()", **shop)
-    a.kill()
-    b.post("/pg/unfence").ok()
-    b.post("/pg/promote", {"force": True}).ok()
+    with writes_that_are_lost(a, b):
+        a.sql("create table lost ()", **shop)
     assert [member["name"] for member in b.get("/cluster").body["members"]] == ["b", "a"]
     (a.pgdata / "postgresql.conf").chmod(0o400)
     a.start()
@@ -106,13 +105,16 @@ def test_the_agent_works_on_whatever_a_dba_does_to_roles_databases_and_names(clu
 
 def test_a_delayed_replica_stays_in_the_past_across_a_restart(cluster):
     a, b = cluster.plan(2, **SMALL_SEGMENTS)
+    settings = b.env["PGPOD_CONFIG"] = b.directory / "settings.yaml"
+    settings.write_text("parameters: {jit: off}")
     a.arguments = ["-c", "wal_keep_size=0", "-c", "max_wal_size=4MB", "-c", "min_wal_size=2MB"]
     b.env["PGPOD_CANDIDATE"] = "false"
     cluster.launch([a, b])
     a.sql("create table precious ()")
     until(lambda: b.value("select to_regclass('precious')"), "the table arrives")
-    b.sql("alter system set recovery_min_apply_delay = '1h'")
+    settings.write_text("parameters: {recovery_min_apply_delay: 1h}\nlog_level: debug")
     b.post("/pg/reload").ok()
+    assert b.status()["pendingAgentRestart"] == ["PGPOD_LOG_LEVEL"]
     a.sql("drop table precious")
     for _ in range(24):
         a.sql("select pg_current_xact_id(); select pg_switch_wal()")
@@ -124,7 +126,7 @@ def test_a_delayed_replica_stays_in_the_past_across_a_restart(cluster):
     b.wait_ready()
     throughout(lambda: b.status()["isPodReady"], b.status, 6)
     assert b.value("select to_regclass('precious')") and not list(b.state.glob("set-aside/*"))
-    b.sql("alter system reset recovery_min_apply_delay")
+    settings.write_text("")
     b.post("/pg/reload").ok()
     assert cluster.settle() is a
     until(lambda: not b.value("select to_regclass('precious')"), "the replica catches up")

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.harness.archive import SMALL_SEGMENTS
+from tests.harness.lived_in import writes_that_are_lost
 from tests.harness.tools import need_root
 from tests.harness.waiting import until
 from tests.integration.test_disk_full import volume  # noqa: F401
@@ -31,11 +32,8 @@ def test_root_s_files_are_named_and_do_not_spoil_a_rewind(cluster):
     (warning,) = until(lambda: a.status()["warnings"], "the warning")
     assert warning["code"] == "unreadable_file" and str(a.pgdata / "notes") in warning["message"]
 
-    b.post("/pg/fence").ok()
-    a.sql("create table lost ()")
-    a.kill()
-    b.post("/pg/unfence").ok()
-    b.post("/pg/promote", {"force": True}).ok()
+    with writes_that_are_lost(a, b):
+        a.sql("create table lost ()")
     (b.pgdata / "copy.bak").touch(0o600)
     a.start().wait_for(phase="failed", reason=lambda reason: "copy.bak" in reason)
     (b.pgdata / "copy.bak").unlink()

@@ -7,6 +7,7 @@ import pytest
 
 from tests.harness import release
 from tests.harness.archive import SMALL_SEGMENTS
+from tests.harness.lived_in import writes_that_are_lost
 
 
 def codes(member):
@@ -26,11 +27,8 @@ def test_the_closing_rule_is_kept_with_a_warning_and_a_full_pool_stops_no_rewind
 
     a.post("/cluster/switchover").ok()
     assert cluster.settle() is b
-    a.post("/pg/fence").ok()
-    b.sql("create table lost ()")
-    b.kill()
-    a.post("/pg/unfence").ok()
-    a.post("/pg/promote", {"force": True}).ok()
+    with writes_that_are_lost(b, a):
+        b.sql("create table lost ()")
     with ExitStack() as clients:
         with suppress(psycopg.OperationalError):
             while True:
