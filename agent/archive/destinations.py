@@ -60,6 +60,7 @@ class BuiltIn:
         self._timeout = timeout
         self._pushers = Threads(PARALLEL)
         self._fetchers = Threads(PARALLEL)
+        self._recorder = Threads(1)
         self._pushing = 0
         self._unrecorded_end: str | None = None
         self._end_recorded_at = 0.0
@@ -99,7 +100,7 @@ class BuiltIn:
             repository.record_end(end)
 
         try:
-            await self._pushers.run(record, _END_SECONDS)
+            await self._recorder.run(record, _END_SECONDS)
         except Trouble as error:
             log.warning("%s is archived, but not on record as the archive's end: %s", end, error)
 

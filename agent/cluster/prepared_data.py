@@ -68,6 +68,12 @@ def _check_is_to_be_opened(cluster: Cluster, wanted: dict[str, str]) -> None:
             f"PGDATA is a base backup without its WAL; to recover it, create {pgdata / prepared.RECOVERY_SIGNAL}, "
             "after adding any recovery target to postgresql.auto.conf. Never delete backup_label"
         )
+    # A tool that has just restored leaves a command or a target. Without either, the old target may still be meant.
+    if not (prepared.target_in(wanted) or "restore_command" in wanted) and (old := prepared.disabled_target(pgdata)):
+        raise Trouble(
+            f"PGDATA is to be recovered, and its postgresql.auto.conf has {old} commented out; "
+            "remove the comment mark to stop there, or delete that line to recover to the end of WAL"
+        )
     action = wanted.get("recovery_target_action", "promote").lower()
     if prepared.target_in(wanted) and action != "promote":
         raise Trouble(

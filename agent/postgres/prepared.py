@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from agent.postgres.conf_files import read_settings
+from agent.postgres.conf_text import read_assignments
 
 RECOVERY_SIGNAL = "recovery.signal"
 UNDER_WAY = "pgpod-recovery-under-way"
@@ -34,6 +36,15 @@ def recovery_settings(*files: Path) -> dict[str, str]:
     found = {name: setting.value for file in files for name, setting in read_settings(file).items()}
     wanted = ("recovery_target", "recovery_end_command", "restore_command")
     return {name: value for name, value in found.items() if name.startswith(wanted) and value}
+
+
+def disabled_target(pgdata: Path) -> str | None:
+    """A target that pgpod commented out. The first release did so even before it was reached."""
+    with suppress(FileNotFoundError):
+        text = (pgdata / "postgresql.auto.conf").read_text(errors="replace")
+        lines = re.findall(r"^# set by pgpod instead: (.*)", text, re.MULTILINE)
+        return target_in({name: value for name, value in read_assignments("\n".join(lines)) if value})
+    return None
 
 
 def target_in(settings: Mapping[str, str]) -> str | None:

@@ -70,8 +70,29 @@ def test_a_target_that_is_not_reached_or_not_to_be_opened(cluster):
     member.stop()
     restore_with_pgbackrest(member, f"--type=time --target='{moment}' --target-action=shutdown")
     until_refused(member.start(), "recovery_target_action = shutdown")
-    as_postgres(member, 'touch "$PGDATA/standby.signal" && sed -i s/shutdown/promote/ "$PGDATA/postgresql.auto.conf"')
+    member.stop()
+    auto_conf = member.pgdata / "postgresql.auto.conf"
+    prepared = auto_conf.read_text().replace("shutdown", "promote")
+    auto_conf.write_text(prepared.replace("\nre", "\n# set by pgpod instead: re"))
+    until_refused(member.start(), "commented out")
+    member.stop()
+    auto_conf.write_text(prepared)
+    as_postgres(member, 'mv "$PGDATA/recovery.signal" "$PGDATA/standby.signal"')
+    member.start()
     assert notes(member.wait_ready()) == ["1"]
+
+
+def test_a_server_that_is_killed_as_its_recovery_ends_still_opens_at_the_target(cluster):
+    member = cluster.add("a", **SMALL_SEGMENTS)
+    repository = use_pgbackrest(cluster.root, [member])
+    moment = with_a_backup(member.start().wait_ready())
+    member.stop()
+    restore_with_pgbackrest(member, f"--type=time --target='{moment}' --target-action=promote")
+    once = f"test -e {repository}/killed || (touch {repository}/killed; kill -9 $(head -1 postmaster.pid))"
+    with (member.pgdata / "postgresql.auto.conf").open("a") as file:
+        file.write(f"recovery_end_command = '{once}'\n")
+    assert notes(member.start().wait_ready()) == ["1"]
+    assert (repository / "killed").exists() and member.status()["timeLineID"] == 2
 
 
 def test_restored_data_never_displaces_a_live_primary(cluster):
