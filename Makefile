@@ -7,6 +7,8 @@ PYTEST := $(BIN)/python -m pytest
 JOBS ?= 3
 PARALLEL = -n $(JOBS) --dist worksteal
 MAJORS ?= 14 15 16 17 18
+# Debian 13's, and so the image's.
+IMAGE_PYTHON ?= 3.13
 SEED ?= 1
 ROUNDS ?= 20
 # More arguments for pytest, such as ARGS='-k doctor'.
@@ -36,10 +38,17 @@ lint: tools ## ruff, mypy and import-linter
 	$(BIN)/mypy agent probes scripts $(wildcard container/operator/*.py)
 	$(BIN)/lint-imports --no-logo
 
-test-versions: tools ## The core tests on PostgreSQL 14 to 18, or on MAJORS
+test-versions: tools ## The core tests on PostgreSQL 14 to 18, or on MAJORS; those on 18 use the image's Python
 	@set -e; for major in $(MAJORS); do \
 		$(BIN)/python -m scripts.programs postgres $$major; \
-		TEST_POSTGRES_MAJOR=$$major $(PYTEST) $(PARALLEL) -m core $(ARGS); \
+		venv=.venv; \
+		if [ $$major = 18 ]; then \
+			venv=build/venv-$(IMAGE_PYTHON); \
+			python=$$($(BIN)/python -m scripts.programs python $(IMAGE_PYTHON)); \
+			UV_PROJECT_ENVIRONMENT=$$venv $(BIN)/uv sync --quiet --frozen --python "$$python" \
+				--no-install-package psycopg2 --no-install-package mypy --no-install-package ruff; \
+		fi; \
+		TEST_POSTGRES_MAJOR=$$major $$venv/bin/python -m pytest $(PARALLEL) -m core $(ARGS); \
 	done
 
 test-slow: tools ## Tests that take too long for CI

@@ -1,6 +1,7 @@
 """Finds the programs that `make run` and the tests need, and installs those that are missing.
 
 python -m scripts.programs postgres [MAJOR]   prints PostgreSQL's bin directory
+python -m scripts.programs python VERSION     prints the path of that Python, such as 3.13
 python -m scripts.programs for-tests          installs what it can of what `make test` uses, and names the rest
 """
 
@@ -81,6 +82,16 @@ def postgres_bindir(major: int | None = None) -> Path:
     return _find_or_install(f"PostgreSQL {major or '14 to 18'}", lambda: _find_postgres(major), sources)
 
 
+def python(version: str) -> Path:
+    """conda-forge's, since one in a home directory is closed to the user that PostgreSQL runs as."""
+    conda = Conda(f"python-{version}", (f"python={version}",))
+
+    def find() -> Path | None:
+        return next((prefix / "bin/python" for prefix in installed_prefixes(conda.prefix)), None)
+
+    return _find_or_install(f"Python {version}", find, [conda])
+
+
 def _find_or_install(what: str, find: Callable[[], Path | None], sources: Sequence[Source]) -> Path:
     if found := find():
         return found
@@ -135,6 +146,11 @@ def main(arguments: Sequence[str]) -> None:
         case ["postgres", *major] if len(major) < 2 and all(map(str.isdigit, major)):
             try:
                 print(postgres_bindir(int(major[0]) if major else None))
+            except Unavailable as error:
+                sys.exit(str(error))
+        case ["python", version]:
+            try:
+                print(python(version))
             except Unavailable as error:
                 sys.exit(str(error))
         case ["for-tests"]:

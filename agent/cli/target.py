@@ -19,6 +19,7 @@ from agent.postgres.layout import Layout
 from agent.settings.load import Source
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets, read_secret_file
+from agent.system.trust import verifying_context
 from agent.wire.address import join_address, normal_address, split_address
 from agent.wire.errors import BadSettings, Trouble
 from agent.wire.operations import Operation, State
@@ -121,11 +122,9 @@ def _local_address(settings: Settings) -> str:
 def _tls_context(settings: Settings) -> ssl.SSLContext:
     authority = settings.tls_ca or settings.tls_cert
     try:
-        context = ssl.create_default_context(cafile=authority)
+        return verifying_context(authority)
     except OSError as error:
         raise BadSettings(f"PGPOD_TLS_CA is {str(authority)!r}: {error.strerror}; name a PEM certificate") from None
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    return context
 
 
 def connection_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -4,7 +4,6 @@ import asyncio
 import errno
 import logging
 import os
-import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -18,6 +17,7 @@ from agent.control.kubernetes_replies import MalformedReply, read_event, read_li
 from agent.control.kubernetes_replies import Object as Object
 from agent.settings.model import Settings
 from agent.system.log import keep_out_of_logs
+from agent.system.trust import verifying_context
 from agent.system.waiting import Backoff
 from agent.wire.address import join_address
 from agent.wire.errors import BadSettings, Trouble
@@ -60,7 +60,7 @@ class KubernetesApi:
         self._server = join_address(host, int(port))
         try:
             self.namespace = (self._account / "namespace").read_text().strip()
-            self._tls = ssl.create_default_context(cafile=self._account / "ca.crt")
+            self._tls = verifying_context(self._account / "ca.crt")
             self._token()
         except OSError as error:
             raise BadSettings(

@@ -6,6 +6,8 @@ import os
 import ssl
 from functools import cache
 
+from agent.system.trust import verifying_context
+
 _M_ARENA_MAX = -8
 
 
@@ -29,4 +31,4 @@ def tls_for(url: str) -> ssl.SSLContext | None:
     return _system_context() if url.lower().startswith("https:") else None
 
 
-_system_context = cache(ssl.create_default_context)
+_system_context = cache(verifying_context)

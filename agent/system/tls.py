@@ -6,6 +6,7 @@ from pathlib import Path
 
 from agent.settings.model import Settings, variable_name
 from agent.settings.yaml_file import read_limited
+from agent.system.trust import verifying_context
 from agent.wire.errors import BadSettings
 
 
@@ -14,7 +15,7 @@ def client_context(settings: Settings) -> ssl.SSLContext | None:
     if not settings.tls_cert and not settings.tls_ca:
         return None
     try:
-        return ssl.create_default_context(cafile=settings.tls_ca)
+        return verifying_context(settings.tls_ca)
     except OSError as error:
         raise BadSettings(
             f"PGPOD_TLS_CA is {str(settings.tls_ca)!r}, which cannot be used ({error.strerror}); give a PEM certificate"

@@ -20,18 +20,21 @@ class Certificate:
 
 
 class Authority:
-    def __init__(self, directory):
+    def __init__(self, directory, *, is_plain=False):
+        """A plain one has no key usage, like one from `openssl req -x509`, and no key identifiers, like older EKS."""
+        self._is_plain = is_plain
         directory.mkdir(parents=True, exist_ok=True)
         self.directory = directory
         # An empty one, so that the machine's own adds no extensions.
         (directory / "openssl.cnf").write_text("[req]\ndistinguished_name = names\n[names]\n")
-        self.cert, self._key = self._make("ca", 30, ["basicConstraints=critical,CA:TRUE", "keyUsage=keyCertSign"])
+        usage = [] if is_plain else ["keyUsage=keyCertSign"]
+        self.cert, self._key = self._make("ca", 30, ["basicConstraints=critical,CA:TRUE", *usage])
 
     def issue(self, name, *subjects, days=7):
         """For a server and a client alike. Subjects are DNS names, IP addresses or URIs. Called again, it renews."""
         extensions = [
             "basicConstraints=CA:FALSE",
-            "authorityKeyIdentifier=keyid",
+            f"authorityKeyIdentifier={'none' if self._is_plain else 'keyid'}",
             f"subjectAltName={','.join(map(_typed, subjects or ('localhost', '127.0.0.1')))}",
         ]
         return Certificate(*self._make(name, days, extensions, "-CA", self.cert, "-CAkey", self._key), self.cert)
@@ -40,7 +43,8 @@ class Authority:
         cert, key = self.directory / f"{name}.crt", self.directory / f"{name}.key"
         argv = [program("openssl"), "req", "-config", self.directory / "openssl.cnf", "-x509", "-nodes"]
         argv += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-days", str(days), "-subj", f"/CN={name}"]
-        argv += [word for extension in ["subjectKeyIdentifier=hash", *extensions] for word in ("-addext", extension)]
+        identifier = f"subjectKeyIdentifier={'none' if self._is_plain else 'hash'}"
+        argv += [word for extension in [identifier, *extensions] for word in ("-addext", extension)]
         subprocess.run([*argv, *signer, "-keyout", key, "-out", cert], check=True, capture_output=True, timeout=30)
         # As a Secret volume has it by default.
         key.chmod(0o644)

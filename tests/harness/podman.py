@@ -41,11 +41,11 @@ def base_image():
         podman("pull", named, timeout=900)
         return named
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        if podman("image", "exists", "localhost/debian", check=False).returncode:
-            debootstrap = [program("debootstrap"), "--variant=minbase", "bookworm", f"{scratch}/debian"]
+        if podman("image", "exists", "localhost/debian:13", check=False).returncode:
+            debootstrap = [program("debootstrap"), "--variant=minbase", "trixie", f"{scratch}/debian"]
             subprocess.run([program("unshare"), "--mount", *debootstrap], check=True, timeout=900)
             shutil.rmtree(f"{scratch}/debian/var/cache/apt/archives")
-            _import_tree(Path(scratch, "debian"), "localhost/debian")
+            _import_tree(Path(scratch, "debian"), "localhost/debian:13")
             shutil.rmtree(f"{scratch}/debian")
         shutil.copy(ssl.get_default_verify_paths().cafile, f"{scratch}/trusted.crt")
         build("-t", STAND_IN, "-f", CHECKOUT / "tests/image/stand-in.Dockerfile", scratch)
