@@ -1,5 +1,6 @@
 """The commands that take a member's settings: `run`, `bootstrap` and `check`."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ from pydantic import SecretStr
 
 from agent import preparation
 from agent.app import run_agent
+from agent.postgres.preflight import place_warnings
 from agent.settings.credentials import hide_credentials
 from agent.settings.load import Source
 from agent.settings.values import write_duration, write_size
 from agent.system.log import start_logging
 from agent.wire.errors import BadSettings, Trouble
 
+log = logging.getLogger(__name__)
 _config_option = click.option(
     "--config", type=click.Path(path_type=Path), metavar="FILE", help="A YAML file of settings. Default: PGPOD_CONFIG."
 )
@@ -29,6 +32,8 @@ def _serve(source: Source, *, until_bootstrapped: bool) -> None:
     settings = source.load()
     checked = preparation.check(source, settings)
     start_logging(settings.log_format, settings.log_level)
+    for sentence in [*source.unused_variables(), *place_warnings(checked.layout)]:
+        log.warning("%s", sentence)
     try:
         uvloop.run(run_agent(checked, until_bootstrapped=until_bootstrapped))
     except OSError as error:
@@ -71,9 +76,12 @@ def check(config: Path | None, server_arguments: tuple[str, ...]) -> None:
     Example:
       pgpod check --config pgpod.yaml
     """
-    settings = Source(dict(os.environ), config, server_arguments).load()
+    source = Source(dict(os.environ), config, server_arguments)
+    settings = source.load()
     if refused := preparation.check_files(settings):
         raise BadSettings(refused[0])
+    for sentence in source.unused_variables():
+        click.echo(f"warning: {sentence}", err=True)
     given = {key: value for key, value in settings if value not in (None, "", (), {})}
     shown = {key: write_size(value) if key in _SIZES else _for_show(value) for key, value in given.items()}
     click.echo(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, width=1000), nl=False)

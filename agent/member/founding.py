@@ -1,31 +1,32 @@
 """The step that makes the cluster's first data directory: by initdb, or from an archive."""
 
-import gzip
 import logging
-import lzma
 import os
-import shutil
-import sys
-from collections.abc import Callable
+import secrets
+import signal
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
 
+from psycopg.sql import SQL, Identifier
+
+from agent.member.init_scripts import InitScripts, list_scripts
 from agent.member.state import Member
 from agent.postgres import data_directory, locations
-from agent.postgres.access import NEW_HBA
+from agent.postgres.access import NEW_HBA, read_own_rules
+from agent.postgres.conf_text import assignments, quote_name
 from agent.postgres.control_file import ClusterState, read_control_file
 from agent.postgres.postmaster import Patience, Postmaster
 from agent.postgres.roles import keep_database, keep_password, keep_roles
 from agent.postgres.session import Session
 from agent.settings.wal_dir import split_initdb_arguments
 from agent.system.files import write_atomically
+from agent.system.processes import server_processes, signal_all
 from agent.system.waiting import finish_in_thread, poll
 from agent.wire.errors import Trouble
 from agent.wire.status import Phase
 
 log = logging.getLogger(__name__)
 _INITDB_SECONDS = 600
-_SCRIPT_SECONDS = 24 * 3600
 
 
 async def found(member: Member) -> None:
@@ -42,16 +43,26 @@ async def found(member: Member) -> None:
         await restore_into(layout.staging, settings, layout, member.programs, member.children, report)
     else:
         member.announce(Phase.INITIALIZING, "running initdb")
-        await _initdb(member)
-        await _furnish(member)
+        scripts = list_scripts(settings.init_dir)
+        await _furnish(member, scripts, has_temporary_password=await _initdb(member))
     await finish_in_thread(lambda: data_directory.move_in(layout))
 
 
-async def _initdb(member: Member) -> None:
+async def _initdb(member: Member) -> bool:
+    """Whether the superuser was given a temporary password."""
     layout, settings = member.layout, member.settings
+    arguments = split_initdb_arguments(settings.postgres_initdb_args)[0]
+    chooses_auth = any(word.startswith(("-A", "--auth")) for word in arguments)
+    needs_password = chooses_auth and not any(word.startswith("--pwf") for word in arguments)
+    password_file = layout.run / "initdb-password"
     argv: list[str | Path] = [member.programs / "initdb", "--pgdata", layout.staging, "--no-instructions"]
     argv += [f"--username={settings.postgres_user}", "--auth=trust", "--data-checksums"]
-    argv += split_initdb_arguments(settings.postgres_initdb_args)[0]
+    if needs_password:
+        # initdb refuses a password method without a password. The real one may be missing, or span several lines.
+        password = secrets.token_hex(24)
+        await finish_in_thread(lambda: write_atomically(password_file, f"{password}\n".encode(), layout.account))
+        argv += ["--pwfile", password_file]
+    argv += arguments
     if wal := await finish_in_thread(lambda: locations.stage_wal(layout, may_set_aside=False)):
         argv += ["--waldir", wal]
     if not any(os.environ.get(name) for name in ("LC_ALL", "LC_CTYPE", "LANG")):
@@ -62,9 +73,20 @@ async def _initdb(member: Member) -> None:
         # initdb runs a server of its own, which huge pages that the pod may not use would kill.
         argv.insert(1, "--set=huge_pages=off")
     finished = await member.children.run(argv, timeout=_INITDB_SECONDS, env=environment, touches_data=True)
+    password_file.unlink(missing_ok=True)
     finished.check()
-    hba = layout.staging / "pg_hba.conf"
-    await finish_in_thread(lambda: write_atomically(hba, NEW_HBA.encode(), layout.account))
+    await finish_in_thread(lambda: _write_access_rules(member, keeps_initdbs=chooses_auth))
+    return needs_password
+
+
+def _write_access_rules(member: Member, *, keeps_initdbs: bool) -> None:
+    hba, text = member.layout.staging / "pg_hba.conf", NEW_HBA
+    if keeps_initdbs:
+        rules = read_own_rules(hba)
+        text = "\n".join([NEW_HBA.partition("\n")[0], *rules.lines, ""])
+        if rules.loopback_lines:
+            log.warning("initdb's rules that trust loopback are left out, since a sidecar's callers come from there")
+    write_atomically(hba, text.encode(), member.layout.account)
 
 
 def _passwd_stand_in(member: Member) -> dict[str, str]:
@@ -86,99 +108,92 @@ def _wrappers(top: Path) -> list[Path]:
     return [*top.glob("libnss_wrapper.so"), *top.glob("*/libnss_wrapper.so")]
 
 
-async def _furnish(member: Member) -> None:
-    """Roles, databases and init scripts, on a server that no client can reach and that waits for no replica."""
+async def _furnish(member: Member, scripts: Sequence[Path], *, has_temporary_password: bool) -> None:
+    """Roles, databases and init scripts, on a server that has no TCP port and that waits for no replica."""
     layout, settings = member.layout, member.settings
     sockets = layout.run / "init"
     server = Postmaster(layout.staging, member.programs, member.children)
     session = Session(sockets, settings.pgport, settings.postgres_user)
+    config = member.config.render_private(layout.staging, sockets, member.live.config.parameters)
+    pinned = _where_to_listen(member, sockets) if any(script.suffix == ".sh" for script in scripts) else ""
+    runner = InitScripts(member, sockets, _passwd_stand_in(member))
 
     async def has_started() -> bool:
         return server.is_ready or not server.is_alive
 
     try:
-        server.start(member.config.render_private(layout.staging, sockets, member.live.config.parameters))
+        await finish_in_thread(lambda: _append(layout.staging / "postgresql.auto.conf", pinned))
+        server.start(config)
         await poll(has_started, _INITDB_SECONDS)
         if not server.is_ready:
             raise Trouble(server.describe_end())
-        if password := member.secrets.read("postgres_password"):
-            await keep_password(session, settings.postgres_user, password)
+        await _set_up_superuser(member, session, has_temporary_password)
         await keep_database(session, settings.postgres_db or settings.postgres_user, settings.postgres_user)
         await keep_roles(session, settings, member.secrets)
-        for script in sorted(settings.init_dir.glob("[!.]*")):
-            await _run_script(member, script, sockets)
         session.close()
+        for script in scripts:
+            await runner.run(script)
+        if not server.is_alive:
+            await _stop_server_of_a_script(layout.staging)
         await server.stop(Patience(lambda: _INITDB_SECONDS, for_archiver=_INITDB_SECONDS))
     finally:
         session.close()
         await server.kill(gently=True)
         server.forget()
+        runner.close()
     control = read_control_file(layout.staging)
     if not control or control.state is not ClusterState.SHUT_DOWN:
         raise Trouble("PostgreSQL did not shut down cleanly after the init scripts; see its log")
+    if pinned:
+        await finish_in_thread(lambda: _unpin(member, pinned))
 
 
-async def _run_script(member: Member, script: Path, sockets: Path) -> None:
-    layout, settings = member.layout, member.settings
-    opener = _opener(script.name)
-    if not opener or not script.is_file():
-        log.info("ignoring %s, which is no .sql, .sql.gz, .sql.xz, .sql.zst or .sh file", script)
-        return
-    member.announce(Phase.INITIALIZING, f"running {script}")
-    database = settings.postgres_db or settings.postgres_user
-    environment = {
-        "PATH": f"{member.programs.directory}:{os.environ.get('PATH', os.defpath)}",
-        "PGDATA": str(layout.staging),
-        "PGHOST": str(sockets),
-        "PGPORT": str(settings.pgport),
-        "PGUSER": settings.postgres_user,
-        "PGDATABASE": database,
-        "POSTGRES_USER": settings.postgres_user,
-        "POSTGRES_DB": database,
-        "POSTGRES_PASSWORD": member.secrets.read("postgres_password") or "",
-    }
-    copy = layout.state / "init-script"
-    try:
-        if opener is not open or not _is_readable(member, script):
-            await finish_in_thread(lambda: _unpack(opener, script, copy))
-            layout.account.own(copy)
-        source = copy if copy.exists() else script
-        if script.suffix == ".sh":
-            is_program = source == script and script.stat().st_mode & 0o001 and script.read_bytes()[:2] == b"#!"
-            argv: list[str | Path] = [source] if is_program else ["bash", "-e", source]
-        else:
-            argv = [member.programs / "psql", "--no-psqlrc", "--no-password", "--set=ON_ERROR_STOP=1", "-f", source]
-        finished = await member.children.run(
-            argv,
-            timeout=_SCRIPT_SECONDS,
-            env=environment,
-            touches_data=True,
-            on_line=lambda line: log.info("%s", line, extra={"fields": {"script": script.name}}),
-        )
-        finished.check()
-    except (Trouble, OSError, EOFError, lzma.LZMAError) as error:
-        raise Trouble(f"the init script {script} failed, so the new data was not kept: {error}") from error
-    finally:
-        copy.unlink(missing_ok=True)
+async def _set_up_superuser(member: Member, session: Session, has_temporary_password: bool) -> None:
+    settings = member.settings
+    if password := member.secrets.read("postgres_password"):
+        await keep_password(session, settings.postgres_user, password)
+    elif has_temporary_password:
+        await session.query(SQL("alter role {} password null").format(Identifier(settings.postgres_user)))
+    uses_md5 = await session.query("select where current_setting('password_encryption') = 'md5'")
+    if uses_md5 and "postgres_host_auth_method" not in settings.model_fields_set:
+        # The official image's choice too: the usual closing rule would refuse every password that is stored as MD5.
+        await finish_in_thread(lambda: _append(member.layout.staging / "pg_hba.conf", "host all all all md5\n"))
 
 
-def _opener(name: str) -> Callable[..., Any] | None:
-    if name.endswith(".sql.zst"):
-        if sys.version_info >= (3, 14):
-            from compression import zstd
-        else:
-            from backports import zstd
-        return zstd.open
-    openers: dict[str, Callable[..., Any]] = {".sql": open, ".sh": open, ".sql.gz": gzip.open, ".sql.xz": lzma.open}
-    return next((opener for ending, opener in openers.items() if name.endswith(ending)), None)
+def _where_to_listen(member: Member, sockets: Path) -> str:
+    """Lines for postgresql.auto.conf, which hold even for a server that a script starts with options of its own.
+
+    Scripts written for the official image may look for the socket in its usual place.
+    """
+    usual, account = member.settings.socket_dir, member.layout.account
+    places = [sockets, usual] if usual and account.may(os.W_OK, usual) else [sockets]
+    directories = ",".join(quote_name(str(place)) for place in places)
+    return assignments(
+        {"listen_addresses": "", "unix_socket_directories": directories, "unix_socket_permissions": "0700"}
+    )
 
 
-def _is_readable(member: Member, script: Path) -> bool:
-    account = member.layout.account
-    is_public = script.stat().st_mode & 0o004 and not account.first_closed_directory(script)
-    return bool(is_public) or not account.is_borrowed
+def _append(file: Path, text: str) -> None:
+    with file.open("a", errors="surrogateescape") as opened:
+        opened.write(text)
+        opened.flush()
+        os.fsync(opened.fileno())
 
 
-def _unpack(opener: Callable[..., IO[bytes]], script: Path, copy: Path) -> None:
-    with opener(script, "rb") as packed, copy.open("wb") as unpacked:
-        shutil.copyfileobj(packed, unpacked)
+def _unpin(member: Member, pinned: str) -> None:
+    file, ours = member.layout.staging / "postgresql.auto.conf", os.fsencode(pinned).splitlines(keepends=True)
+    lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
+    write_atomically(file, b"".join(line for line in lines if line not in ours), member.layout.account)
+
+
+async def _stop_server_of_a_script(data: Path) -> None:
+    """One that `pg_ctl restart` put in the place of the agent's own."""
+
+    async def is_gone() -> bool:
+        return not server_processes(data)
+
+    pid_file = data / "postmaster.pid"
+    pid = pid_file.read_bytes().partition(b"\n")[0] if pid_file.exists() else b""
+    if pid.isdigit() and int(pid) in server_processes(data):
+        signal_all([int(pid)], signal.SIGINT)
+        await poll(is_gone, _INITDB_SECONDS)

@@ -45,6 +45,30 @@ def check_place(settings: Settings, layout: Layout, *, is_being_rewound: bool) -
         raise BadSettings(
             f"{where}, which holds {found[0]!r} and is no data directory; name an empty or a new directory"
         )
+    elif unused := _unused_volume(pgdata):
+        raise BadSettings(
+            f"{where}, so the volume at {unused} would not hold the data; from PostgreSQL 18 on, mount it at "
+            f"{unused.parent}"
+        )
+
+
+def place_warnings(layout: Layout) -> list[str]:
+    """For data that the first release made, which did not refuse an unused volume."""
+    if not (unused := _unused_volume(layout.pgdata)):
+        return []
+    return [
+        f"the data in {layout.pgdata} is not on the volume at {unused}, and may be deleted with the container; "
+        f"stop the container, copy {unused.parent} to a volume, and mount that there"
+    ]
+
+
+def _unused_volume(pgdata: Path) -> Path | None:
+    """From 18 the official image keeps its data in `<major>/docker`, and no longer in `data` beside that."""
+    major = pgdata.parent.name
+    if pgdata.name != "docker" or not major.isdecimal() or int(major) < 18:
+        return None
+    former = Path(os.path.realpath(pgdata.parent.parent), "data")
+    return former if mount_point_of(former) == former else None
 
 
 def _check_powers(layout: Layout) -> None:

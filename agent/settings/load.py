@@ -19,7 +19,13 @@ from agent.wire.errors import BadSettings
 
 _KEYS = tuple(Settings.model_fields)
 _VARIABLES = {variable_name(key): key for key in _KEYS if key not in FILE_ONLY}
-_OFFICIAL_FILE_TWINS = ("POSTGRES_USER", "POSTGRES_DB", "POSTGRES_INITDB_ARGS")
+_OFFICIAL_FILE_TWINS = (
+    "POSTGRES_USER",
+    "POSTGRES_DB",
+    "POSTGRES_INITDB_ARGS",
+    "POSTGRES_INITDB_WALDIR",
+    "POSTGRES_HOST_AUTH_METHOD",
+)
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT_\d+_(TCP|UDP|SCTP)(_.+)?)", re.DOTALL)
 _MOST_ENTRIES = 10_000
 _MOST_CHARACTERS = 1 << 20
@@ -66,6 +72,18 @@ class Source:
             raise BadSettings(
                 self._word(error.errors(include_url=False)[0], from_file.keys() - from_environment)
             ) from None
+
+    def unused_variables(self) -> list[str]:
+        """A sentence for each unknown `POSTGRES_*`. They are not refused, since applications share such variables."""
+        known = [name for name in _VARIABLES if name.startswith("POSTGRES_")]
+        known += [f"{name}_FILE" for name in _OFFICIAL_FILE_TWINS]
+        sentences = []
+        for name, value in sorted(self.environ.items()):
+            if name.startswith("POSTGRES_") and value and name not in known and not _is_service_link(name, value):
+                nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                guess = f"; did you mean {nearest[0]}?" if nearest else ""
+                sentences.append(f"{name} is not a setting, and only init scripts see it{guess}")
+        return sentences
 
     def _word(self, error: Any, keys_from_file: Iterable[str]) -> str:
         key = error["loc"][0]

@@ -59,7 +59,11 @@ def test_the_official_images_variables_and_init_scripts_on_a_volume_mounted_at_p
     (tmp_path / "init/2.sh").write_text(
         """psql -U "$POSTGRES_USER" "$POSTGRES_DB" -c "insert into seeded values ('sh')" """
     )
+    # Only the order of the image's locale puts these two right.
+    (tmp_path / "init/a.sh").write_text('pg_ctl -w restart; "${psql[@]}" -c "update seeded set it = it || \'-a\'"')
+    (tmp_path / "init/B.sh").write_text("PGHOST= docker_process_sql -c \"update seeded set it = it || '-B'\"")
     variables = ("--env=POSTGRES_USER=shop", "--env=POSTGRES_PASSWORD=the-shops-own", "--env=POSTGRES_DB=orders")
+    variables += ("--env=POSTGRES_INITDB_ARGS=--auth=scram-sha-256",)
     mounts = (
         f"--volume={volume}:{output(image, 'printenv', 'PGDATA')}",
         f"--volume={tmp_path}/init:/docker-entrypoint-initdb.d",
@@ -68,9 +72,19 @@ def test_the_official_images_variables_and_init_scripts_on_a_volume_mounted_at_p
     container = start(ALONE, *variables, *mounts, image, "-c", "work_mem=9MB").wait_until_healthy()
 
     over_tcp = "postgresql://shop:the-shops-own@127.0.0.1/orders"
-    assert container.sql("select it, current_setting('work_mem') from seeded", over_tcp) == "sh|9MB"
+    assert container.sql("select it, current_setting('work_mem') from seeded", over_tcp) == "sh-a-B|9MB"
     assert container.sql("select current_user", "-U", "shop", "orders") == "shop"
     assert (volume / "PG_VERSION").exists()
+
+
+def test_in_the_layout_of_18_a_volume_at_the_former_place_is_refused(image, volume):
+    layout = "--env=PGDATA=/var/lib/postgresql/18/docker"
+
+    refused = podman_run("--rm", ALONE, layout, f"--volume={volume}:/var/lib/postgresql/data", image, check=False)
+
+    assert refused.returncode == 2
+    assert "mount it at /var/lib/postgresql" in refused.stderr
+    assert list(volume.iterdir()) == []
 
 
 def test_swapping_it_in_keeps_the_volume_and_the_command_and_so_does_swapping_back(base, image, start, volume):
