@@ -130,6 +130,9 @@ class StatusMaker:
         )
         not_ready = why_not_ready(serving, settings.ready_max_lag)
         reason = reason or (self._concern(sample) if sample else None) or not_ready
+        is_masked = phase in DOWN_ON_PURPOSE and not sample and not is_shut_out
+        silence = (sight.error or "PostgreSQL does not answer") if member.postmaster.is_alive else "PostgreSQL is down"
+        masked_error = str(silence) if is_masked else ""
         fields = self._constants | {
             "phase": phase,
             "reason": reason and redact(reason),
@@ -148,6 +151,8 @@ class StatusMaker:
             "settings_error": member.live.error and redact(member.live.error),
             "is_pg_rewind_running": phase is Phase.REWINDING,
             "might_be_unavailable": phase in DOWN_ON_PURPOSE,
+            "might_be_unavailable_masked_error": redact(masked_error),
+            "loaded_configuration_hash": sample.parameters_hash if sample else "",
             "archive_state": archive.state,
             "is_archiving_wal": archive.state is ArchiveState.OK and bool(archive.last_archived_wal),
             "last_archived_wal": archive.last_archived_wal or "",
@@ -232,7 +237,11 @@ class StatusMaker:
 def _positions(sample: Sample | None) -> dict[str, Any]:
     if not sample:
         return {}
-    lists = {"replication_info": sample.senders, "replication_slots_info": sample.slots}
+    lists = {
+        "replication_info": sample.senders,
+        "replication_slots_info": sample.slots,
+        "pg_stat_basebackups_info": sample.base_backups,
+    }
     if sample.is_primary:
         return lists | {"current_lsn": format_lsn(sample.position), "current_wal": sample.wal_file}
     return lists | {

@@ -3,6 +3,7 @@
 Later lines win: the agent's defaults, the data directory's postgresql.conf, `parameters`, then what the agent owns.
 """
 
+import hashlib
 import os
 import ssl
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +32,7 @@ from agent.wire.warnings import StatusWarning
 REPLICATION_ROLE = "pgpod_replication"
 MONITOR_ROLE = "pgpod_monitor"
 _MEGABYTE = 1 << 20
-# Some network file systems report exabytes, of which a quarter is more than PostgreSQL accepts.
+# Some network file systems report exabytes, of which a quarter is more than PostgreSQL accepts. Others report 0.
 _MOST_MEGABYTES = (1 << 31) - 1
 _DEFAULT_LIMITS = dict(zip(SHARED_LIMITS, (100, 8, 10, 0, 64), strict=True))
 # The user's own, but what the agent sets for a while must hold: a failover or the archive's backlog depends on it.
@@ -104,6 +105,9 @@ class Configuration:
 
     def _text(self, pgdata: Path, parameters: Mapping[str, str], owned: Mapping[str, str]) -> bytes:
         include = f"include_if_exists {quote_value(str(self._own_file(pgdata)))}\n"
+        # Read back from the server, it shows which parameters that has loaded.
+        digest = hashlib.sha256(ascii(sorted(parameters.items())).encode()).hexdigest()
+        owned = {**owned, "pgpod.parameters_sha256": digest}
         text = assignments(self._defaults()) + include + assignments(parameters) + assignments(owned)
         return f"# Written by pgpod, and replaced without notice.\n{text}".encode(errors="surrogateescape")
 
@@ -112,7 +116,7 @@ class Configuration:
 
     def _defaults(self) -> dict[str, str]:
         volume = os.statvfs(self._layout.wal if self._layout.wal.is_dir() else self._layout.state)
-        megabytes = min(volume.f_blocks * volume.f_frsize // _MEGABYTE, _MOST_MEGABYTES)
+        megabytes = min(volume.f_blocks * volume.f_frsize // _MEGABYTE or _MOST_MEGABYTES, _MOST_MEGABYTES)
         defaults = {
             # Huge pages that the node has and the pod may not use end in a bus error.
             "huge_pages": "off",

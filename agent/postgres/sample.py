@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from agent.postgres.connecting import WAL_SENDER_APPLICATION
@@ -43,7 +43,14 @@ select json_build_array(
   current_setting('synchronous_standby_names'),
   in_recovery and current_setting('recovery_min_apply_delay') <> '0',
   case when in_recovery and current_setting('recovery_min_apply_delay') <> '0' then exists (
-    select from pg_stat_get_activity(null) where wait_event = 'RecoveryApplyDelay') else false end
+    select from pg_stat_get_activity(null) where wait_event = 'RecoveryApplyDelay') else false end,
+  current_setting('pgpod.parameters_sha256', true),
+  case when exists (select from pg_stat_get_wal_senders() where state = 'backup') then (
+    select json_agg(json_strip_nulls(to_json(backup))) from (
+      select pg_get_userbyid(usesysid) as usename, application_name, backend_start, phase, backup_total,
+        backup_streamed, pg_size_pretty(backup_total) as backup_total_pretty,
+        pg_size_pretty(backup_streamed) as backup_streamed_pretty, tablespaces_total, tablespaces_streamed
+      from pg_stat_progress_basebackup progress, pg_stat_get_activity(progress.pid)) backup) end
 ) as sample from pg_is_in_recovery() in_recovery
 """
 
@@ -73,11 +80,13 @@ class Sample:
     """Replay has its next record, and waits for that delay."""
     is_out_of_connections: bool = False
     """Clients hold every slot, and the sample came through a WAL sender's."""
+    parameters_hash: str = ""
+    base_backups: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def parse(cls, taken_at: float, values: list[Any], *, is_out_of_connections: bool = False) -> "Sample":
         in_recovery, position, replayed, wal_file, is_paused, receiver, senders, slots, configured_at = values[:9]
-        synchronous_standby_names, has_apply_delay, is_delaying = values[9:]
+        synchronous_standby_names, has_apply_delay, is_delaying, parameters_hash, base_backups = values[9:]
         timeline, sender_position, silence = receiver or (int(wal_file[:8], 16) if wal_file else 0, None, None)
         replayed = parse_lsn(replayed or "0/0")
         return cls(
@@ -98,6 +107,8 @@ class Sample:
             has_apply_delay,
             is_delaying,
             is_out_of_connections,
+            parameters_hash or "",
+            base_backups or [],
         )
 
 

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from agent.wire.archive import ArchiveState
 from agent.wire.base import Model
@@ -66,6 +66,24 @@ class SlotInfo(Model):
     wal_status: str = ""
     safe_wal_size: int | None = None
     active: bool = False
+
+
+class BaseBackupInfo(Model):
+    """A row of `pg_stat_progress_basebackup`. CloudNativePG spells these keys as PostgreSQL does."""
+
+    model_config = ConfigDict(alias_generator=None)
+
+    usename: str = ""
+    application_name: str = ""
+    backend_start: str = ""
+    phase: str = ""
+    backup_total: int = 0
+    """Bytes; 0 until it is estimated."""
+    backup_streamed: int = 0
+    backup_total_pretty: str = ""
+    backup_streamed_pretty: str = ""
+    tablespaces_total: int = 0
+    tablespaces_streamed: int = 0
 
 
 class PodMetadata(Model):
@@ -133,6 +151,10 @@ class Status(Model):
     """A rewind is under way."""
     might_be_unavailable: bool = False
     """PostgreSQL is down on purpose."""
+    might_be_unavailable_masked_error: str = ""
+    """Why PostgreSQL did not answer, where the reply is 200 only because it is down on purpose."""
+    loaded_configuration_hash: str = ""
+    """SHA-256 of the `parameters` that the running server last read; the same on members that agree."""
     archive_state: ArchiveState = ArchiveState.DISABLED
     """The `state` of `/pg/archive`."""
     is_archiving_wal: bool = Field(False, alias="isArchivingWAL")
@@ -171,6 +193,8 @@ class Status(Model):
     """One entry for each WAL sender."""
     replication_slots_info: list[SlotInfo] = Field(default_factory=list)
     """One entry for each replication slot."""
+    pg_stat_basebackups_info: list[BaseBackupInfo] = Field(default_factory=list)
+    """One entry for each base backup that this server is sending, such as a clone."""
 
 
 class SilentMember(Model):

@@ -1,6 +1,8 @@
-"""The role checks steer a real HAProxy, with the configuration that the manual gives."""
+"""The role checks steer a real HAProxy, with the manual's configuration, in which only the addresses change."""
 
 import re
+import threading
+from contextlib import contextmanager, suppress
 
 import psycopg
 
@@ -18,6 +20,30 @@ def port_reached(member, port):
         return None
 
 
+@contextmanager
+def writing(member, port):
+    """Two clients connect for each write. Gives the errors of those that reached a standby."""
+    done, misled = threading.Event(), []
+
+    def write():
+        while not done.wait(0.02):
+            with suppress(psycopg.OperationalError):
+                try:
+                    member.sql("SELECT pg_current_xact_id()", port=port)
+                except psycopg.errors.ReadOnlySqlTransaction as error:
+                    misled.append(str(error))
+
+    threads = [threading.Thread(target=write) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield misled
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+
+
 def test_writers_and_readers_follow_a_switchover_and_avoid_a_lagging_replica(cluster, tmp_path):
     first, second = members = cluster.form(2)
     writers, readers = free_port(), free_port()
@@ -26,7 +52,7 @@ def test_writers_and_readers_follow_a_switchover_and_avoid_a_lagging_replica(clu
     for number, member in enumerate(members):
         own = f"127.0.0.1:{member.pgport} port {member.address.rpartition(':')[2]}"
         config = config.replace(f"db-{number}:5432 port 8000", own)
-    (tmp_path / "haproxy.cfg").write_text(config.replace("inter 1s", "inter 200ms"))
+    (tmp_path / "haproxy.cfg").write_text(config)
     haproxy = Daemon([program("haproxy"), "-db", "-f", tmp_path / "haproxy.cfg"], tmp_path / "log")
 
     def routes(to_writers, to_readers):
@@ -36,7 +62,12 @@ def test_writers_and_readers_follow_a_switchover_and_avoid_a_lagging_replica(clu
 
     try:
         routes(first.pgport, second.pgport)
-        assert first.post("/cluster/switchover").status == 200
+        with writing(first, writers) as misled:
+            for old, new in ((first, second), (second, first), (first, second)):
+                old.post("/cluster/switchover").ok()
+                assert cluster.settle() is new
+                haproxy.wait_until(lambda n=new: port_reached(first, writers) == n.pgport, "writers reach it")
+        assert misled == []
         routes(second.pgport, first.pgport)
         for method in ("GET", "HEAD", "OPTIONS"):
             paths = ("/primary", "/replica", "/read-only")

@@ -1,7 +1,9 @@
 """What is rendered from a person's own files: owned parameters, includes, and access that never widens."""
 
 import os
+import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -16,6 +18,7 @@ from agent.settings.model import Settings
 from agent.settings.parameters import OWNED_PARAMETERS
 from agent.system.account import Account
 from tests.harness.seeded import seeded
+from tests.harness.tools import postgres_bindir
 
 CLOSING = "host all all all scram-sha-256"
 ONE_ROLE = "host shop app all scram-sha-256"
@@ -53,6 +56,23 @@ class Data:
 @pytest.fixture
 def data(tmp_path):
     return Data(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("size", "slots_keep", "always_kept"),
+    [(1 << 20, 32, 0), (10 << 30, 2560, 512), (1 << 63, (1 << 29) - 1, 512), (0, (1 << 29) - 1, 512)],
+)
+def test_postgres_accepts_what_is_derived_from_a_volume_of_any_size(data, monkeypatch, size, slots_keep, always_kept):
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_blocks=size // 4096, f_frsize=4096))
+    data.configuration = Configuration(Settings(replication_password="any"), data.layout)
+    data.write(PG_VERSION="14\n")
+    data.render()
+
+    def as_read(name):
+        argv = [postgres_bindir() / "postgres", "-C", name, f"--config-file={data.configuration.file}"]
+        return int(subprocess.check_output([*argv, "-D", data.layout.pgdata], timeout=30))
+
+    assert (as_read("max_slot_wal_keep_size"), as_read("wal_keep_size")) == (slots_keep, always_kept)
 
 
 @pytest.mark.parametrize("file", ["postgresql.conf", "conf.d/1.conf", "postgresql.auto.conf"])
