@@ -118,8 +118,11 @@ def _corefile(directory, server):
     text = f"""cluster.local:53 {{
         bind {_ADDRESS}
         errors
+        # As kubeadm sets it up: a pod's old address is given out for up to 30 s.
+        cache 30
         kubernetes cluster.local {{
             kubeconfig {server.kubeconfig} test
+            ttl 30
         }}
     }}"""
     return _write(directory / "Corefile", text)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -132,20 +133,28 @@ def test_deleting_the_primarys_pod_loses_no_row_and_leaves_the_services_alone(de
     assert deployment.services() == services
 
 
-def test_a_drain_moves_the_primary(deployment):
+@pytest.mark.parametrize("turn", ["first", "second"])
+def test_successive_drains_move_the_primary(deployment, turn):
     former = deployment.primary()
 
-    with deployment.writing("the primary's pod drained"):
+    with deployment.writing(f"the primary's pod drained, the {turn} time"):
         deployment.kubectl("drain", NAME, "--pod-selector=pgpod-role=primary", "--delete-emptydir-data")
         deployment.wait_until(lambda: deployment.primary() not in (None, former), "another primary")
         deployment.kubectl("uncordon", NAME)
 
 
-def test_a_rolling_update_loses_no_row_and_no_container_ever_crashed(deployment):
+def test_a_rolling_update_loses_no_row_and_no_container_ever_crashed(deployment, tmp_path):
+    """The update swaps in the probes that the meshes' components use."""
+    shutil.copytree(MANIFESTS, tmp_path / "shipped")
+    update = {"resources": ["shipped/base"], "components": ["shipped/components/exec-probes"]}
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(update))
+
     with deployment.writing("a rolling update"):
-        deployment.kubectl("rollout", "restart", "statefulset/pgpod")
+        deployment.kubectl("apply", "--kustomize", tmp_path)
         deployment.kubectl("rollout", "status", "statefulset/pgpod", "--timeout=300s")
 
+    assert "Liveness probe" not in deployment.kubectl("get", "events")
+    assert all("exec" in pod["spec"]["containers"][0]["livenessProbe"] for pod in deployment.items("pods").values())
     assert [pod["status"]["containerStatuses"][0]["restartCount"] for pod in deployment.items("pods").values()] == [
         0
     ] * 3

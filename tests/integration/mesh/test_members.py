@@ -4,7 +4,9 @@ import json
 import sys
 
 import pytest
+import yaml
 
+from tests.harness.kube import MANIFESTS
 from tests.harness.mesh import EXAMPLE_OPERATOR, PGPOD, PROXY_ID, TOKEN, start_operator
 from tests.harness.tools import program
 
@@ -78,6 +80,14 @@ def test_members_whose_proxies_start_late_bootstrap_replicate_and_swap_roles_by_
     assert caller.psql(two.dns_name, "select count(*) from notes") == "3"
 
 
+def restarting_probes(pod):
+    """The exit codes of the startup and liveness probes that the meshes' components ship."""
+    patch = yaml.safe_load((MANIFESTS / "components/exec-probes/probes.yaml").read_text())
+    (container,) = patch["spec"]["template"]["spec"]["containers"]
+    commands = [container[probe]["exec"]["command"] for probe in ("startupProbe", "livenessProbe")]
+    return [pod.run(*command, check=False).returncode for command in commands]
+
+
 def test_proxies_that_restart_or_drop_idle_connections_and_a_new_address_harm_nothing(mesh):
     one, two = start_pair(mesh)
     life = "select pg_postmaster_start_time()"
@@ -87,6 +97,7 @@ def test_proxies_that_restart_or_drop_idle_connections_and_a_new_address_harm_no
     two.wait_for(isWalReceiverActive=False)
     assert one.psql("127.0.0.1", "insert into notes values ('meanwhile')") is not None
     assert [pod.get(path)[0] for pod in (one, two) for path in ("/healthz", "/readyz")] == [200] * 4
+    assert restarting_probes(one) == [0, 0]
     one.move()
     one.start_sidecar()
     assert_replicates(one, two, "after the restart")
@@ -101,6 +112,8 @@ def test_proxies_that_restart_or_drop_idle_connections_and_a_new_address_harm_no
     succeed(two, "switchover")
     wait_until_following(one, two)
     assert one.psql(two.dns_name, "select count(*) from notes") == "3"
+    one.agent.kill()
+    assert restarting_probes(one) == [1, 1]
 
 
 def _has_dropped_idle_connections(pod):

@@ -8,10 +8,12 @@ import subprocess
 import pytest
 import yaml
 
+from agent.settings.model import Settings
+from agent.settings.values import parse_duration
 from tests.harness.kube import MANIFESTS, Namespace
 from tests.harness.mesh import PGPOD
 
-KUSTOMIZATIONS = ["base", "overlays/istio", "overlays/network-policy"]
+KUSTOMIZATIONS = ["base", *(f"overlays/{path.name}" for path in sorted(MANIFESTS.glob("overlays/*")))]
 
 
 def render(server, kustomization):
@@ -21,7 +23,7 @@ def render(server, kustomization):
 
 @pytest.fixture(scope="module")
 def istio_kinds(api_server):
-    """The kinds alone. Istio's schemas are not here, so the server does not check these objects' fields."""
+    """The kinds alone. tests/slow/test_istio_schemas.py checks these objects' fields."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     for kind, plural in (
         ("PeerAuthentication", "peerauthentications"),
@@ -58,6 +60,45 @@ def test_nothing_works_around_the_mesh_and_no_secret_or_load_balancer_is_shipped
     for service in (item["spec"] for (kind, _), item in items.items() if kind == "Service"):
         assert service["type"] == "ClusterIP"
         assert {port["name"]: port["port"] for port in service["ports"]} == {"tcp-postgres": 5432, "http-status": 8000}
+
+
+@pytest.mark.parametrize("mesh", ["istio", "linkerd"])
+def test_under_a_sidecar_no_probe_that_restarts_passes_through_it_and_it_outlasts_a_handover(api_server, mesh):
+    template = render(api_server, f"overlays/{mesh}")["StatefulSet", "pgpod"]["spec"]["template"]
+    annotations, (container,) = template["metadata"]["annotations"], template["spec"]["containers"]
+
+    for probe in (container["startupProbe"], container["livenessProbe"]):
+        assert probe.keys() == {"exec", "periodSeconds", "timeoutSeconds", "failureThreshold"}
+    if mesh == "istio":
+        waits = parse_duration(yaml.safe_load(annotations["proxy.istio.io/config"])["terminationDrainDuration"])
+    else:
+        waits = int(annotations["config.alpha.linkerd.io/proxy-wait-before-exit-seconds"])
+    assert Settings().stop_timeout < waits < template["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_the_first_step_into_istio_has_the_final_pods_and_admits_plain_callers(api_server):
+    first, final = (render(api_server, f"overlays/{name}") for name in ("istio-permissive", "istio"))
+
+    assert first["StatefulSet", "pgpod"] == final["StatefulSet", "pgpod"]
+    assert final.keys() - first.keys() == {("AuthorizationPolicy", "pgpod")}
+    strict = final["PeerAuthentication", "pgpod"]["spec"]
+    assert first["PeerAuthentication", "pgpod"]["spec"] == strict | {"mtls": {"mode": "PERMISSIVE"}}
+
+
+def test_the_meshes_ports_are_open_to_the_callers_that_the_network_policy_admits_and_no_others(api_server, tmp_path):
+    shutil.copytree(MANIFESTS, tmp_path / "shipped")
+    both = {"resources": ["shipped/overlays/network-policy"], "components": ["shipped/components/network-policy-mesh"]}
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(both))
+    where = ["--namespace", api_server.new_namespace(), "--kustomize", tmp_path]
+    api_server.kubectl("apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", *where)
+    policies = [item["spec"] for (kind, _), item in render(api_server, tmp_path).items() if kind == "NetworkPolicy"]
+
+    def callers(*ports):
+        rules = [rule for policy in policies for rule in policy["ingress"]]
+        open_rules = [rule for rule in rules if any(port["port"] in ports for port in rule["ports"])]
+        return {json.dumps(peer) for rule in open_rules for peer in rule["from"] if "ipBlock" not in peer}
+
+    assert callers(15008) == callers(4143) == callers(5432, 8000) != set()
 
 
 def test_a_change_never_makes_a_service_anew(api_server, tmp_path):
