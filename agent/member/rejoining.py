@@ -1,15 +1,17 @@
 """The steps that bring a replica's data into line with the primary: clone, rewind, and set aside."""
 
+import asyncio
 import errno
 import logging
 import os
 import re
+import time
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from agent.member.copy_watch import GIVE_UP_SECONDS, new_copy_name, source_is_working, watching_source
 from agent.member.divergence import fork_passed
 from agent.member.guidance import Source
 from agent.member.room import shortage_for_clone
@@ -32,10 +34,10 @@ from agent.wire.status import Phase
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-# Not the member's own name, under which a clone would count towards the synchronous quorum.
-_COPY_NAME = "pgpod copy"
 _PROGRESS = re.compile(r"\s*\d+/\d+ kB \((\d+)%\)")
+# For a program that hangs by itself. A source that is gone is noticed sooner; see copy_watch.py.
 _SILENCE_SECONDS = 900
+_CLONE_HAS_ALL_DATA = "syncing data to disk"
 _PLAIN_MESSAGES = {"LC_ALL": "C", "LANGUAGE": ""}
 _REWIND_BEGINS_TO_WRITE = "need to copy"
 # The failures before pg_rewind writes that say nothing about the data. Any other will only recur.
@@ -62,8 +64,12 @@ async def _join(member: Member, join: Join) -> tuple[Source, JoinReply]:
     return source, JoinReply.model_validate(dict(report))
 
 
-def _open_primary(member: Member, source: Source, reply: JoinReply) -> AbstractAsyncContextManager[PrimaryConnection]:
-    return open_primary(member.config.conninfo(source.endpoints, _COPY_NAME), reply.database)
+def _conninfo(member: Member, source: Source) -> str:
+    return member.config.conninfo(source.endpoints, new_copy_name(), source.ips)
+
+
+def _fell_silent(source: Source) -> str:
+    return f"{source.endpoints[0]} sent nothing for {GIVE_UP_SECONDS}s and no longer works on this copy"
 
 
 async def _record(member: Member, **changes: object) -> None:
@@ -85,19 +91,12 @@ async def clone(member: Member, join: Join) -> None:
     await finish_in_thread(lambda: data_directory.clear_staging(layout, makes_own_tablespaces=True))
     source, reply = await _join(member, join)
     argv: list[str | Path] = [member.programs / "pg_basebackup", "--pgdata", layout.staging, "--no-password"]
-    argv += ["--dbname", member.config.conninfo(source.endpoints, _COPY_NAME), "--checkpoint=fast", "--progress"]
+    conninfo = _conninfo(member, source)
+    argv += ["--dbname", conninfo, "--checkpoint=fast", "--progress", "--verbose"]
     argv += ["--wal-method=stream", "--slot", slot_name(member.settings.name), "--no-manifest"]
     tablespaces = await _ask_primary(member, source, reply, _tablespace_locations) or []
     argv += await finish_in_thread(lambda: _stage_locations(member, reply, tablespaces))
-    finished = await member.children.run(
-        argv,
-        timeout=None,
-        silence=_SILENCE_SECONDS,
-        env=_PLAIN_MESSAGES,
-        touches_data=True,
-        on_line=lambda line: _show_progress(member, line),
-    )
-    finished.check()
+    await _run_pg_basebackup(member, source, argv, partial(source_is_working, conninfo, reply.database))
     control = await finish_in_thread(lambda: read_control_file(layout.staging))
     if not control or control.system_id != reply.system_id:
         raise Trouble(f"{source.endpoints[0]} is not the PostgreSQL of {source.address}; check its PGPOD_PG_ADDRESS")
@@ -110,12 +109,38 @@ async def clone(member: Member, join: Join) -> None:
     await finish_in_thread(lambda: data_directory.move_in(layout))
 
 
+async def _run_pg_basebackup(
+    member: Member, source: Source, argv: list[str | Path], is_working: Callable[[], Awaitable[bool]]
+) -> None:
+    heard_at, has_all_data = time.monotonic(), False
+
+    def on_line(line: str) -> None:
+        nonlocal heard_at, has_all_data
+        heard_at, has_all_data = time.monotonic(), has_all_data or _CLONE_HAS_ALL_DATA in line
+        _show_progress(member, line)
+
+    def silent_seconds() -> float:
+        return 0 if has_all_data else time.monotonic() - heard_at
+
+    try:
+        async with (
+            asyncio.timeout(None) as limit,
+            watching_source(silent_seconds, is_working, lambda: limit.reschedule(0)),
+        ):
+            finished = await member.children.run(
+                argv, timeout=None, silence=_SILENCE_SECONDS, env=_PLAIN_MESSAGES, touches_data=True, on_line=on_line
+            )
+    except TimeoutError:
+        raise Trouble(f"the clone starts over, since {_fell_silent(source)}") from None
+    finished.check()
+
+
 async def _ask_primary(
     member: Member, source: Source, reply: JoinReply, work: Callable[[PrimaryConnection], T]
 ) -> T | None:
     """A primary of the first release may not admit the replication role to SQL, and can be cloned all the same."""
     try:
-        async with _open_primary(member, source, reply) as primary:
+        async with open_primary(_conninfo(member, source), reply.database) as primary:
             return await primary.run(work)
     except SqlError as error:
         if reply.links is not None:
@@ -202,7 +227,16 @@ async def _run_pg_rewind(member: Member, source: Source, reply: JoinReply) -> No
         has_written |= _REWIND_BEGINS_TO_WRITE in line
         _show_progress(member, line)
 
-    async with _open_primary(member, source, reply) as primary, RewindRelay(primary, layout) as relay:
+    def give_up() -> None:
+        log.warning("ending the rewind, since %s", _fell_silent(source))
+        primary.cut()
+
+    conninfo = _conninfo(member, source)
+    async with (
+        open_primary(conninfo, reply.database) as primary,
+        RewindRelay(primary, layout) as relay,
+        watching_source(primary.silent_seconds, partial(source_is_working, conninfo, reply.database), give_up),
+    ):
         links = await finish_in_thread(lambda: _clear_way_for_rewind(layout))
         argv += ["--source-server", relay.conninfo]
         try:

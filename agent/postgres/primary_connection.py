@@ -5,8 +5,11 @@ A replication connection to a database counts towards max_wal_senders instead, a
 """
 
 import asyncio
+import socket
+import struct
+import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import psycopg
@@ -18,6 +21,8 @@ from agent.system.waiting import finish_in_thread
 
 T = TypeVar("T")
 _WORK_SECONDS = 60
+# Linux's struct tcp_info, up to tcpi_last_data_recv, which is in milliseconds.
+_LAST_DATA_RECEIVED = struct.Struct("52xI")
 # Room for one batch of the relay's, so that the primary writes no temporary file.
 _SETTINGS = SESSION_SETTINGS | {"work_mem": "32MB"}
 
@@ -27,14 +32,31 @@ class PrimaryConnection:
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self._connection = connection
+        self._asked_at: float | None = None
 
     def execute(self, statement: bytes) -> PGresult:
+        self._asked_at = time.monotonic()
         try:
             result = self._connection.execute(statement, prepare=False).pgresult
         except psycopg.Error as error:
             raise SqlError(error_message(error), error.sqlstate) from error
+        finally:
+            self._asked_at = None
         assert result
         return result
+
+    def silent_seconds(self) -> float:
+        """For how long a statement has waited with no byte of its answer arriving."""
+        if (asked_at := self._asked_at) is None:
+            return 0
+        waited = time.monotonic() - asked_at
+        with (
+            suppress(OSError, psycopg.Error, struct.error),
+            socket.fromfd(self._connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as duplicate,
+        ):
+            info = duplicate.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size)
+            waited = min(waited, _LAST_DATA_RECEIVED.unpack(info)[0] / 1000)
+        return waited
 
     def rows(self, statement: bytes) -> list[list[bytes | None]]:
         result = self.execute(statement)
