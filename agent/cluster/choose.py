@@ -99,15 +99,24 @@ def _check_quorum(heard: Sequence[Report], answers: Iterable[Report], record: Le
     blank = [report for report in answers if report.holding is not Holding.USABLE]
     if leader and _leader_has_everything(leader, [*heard, *blank], record):
         return
-    needed = len(record.members) - record.synchronous
+    # While the quorum is being raised from zero, the leader is needed, unless it is back without its WAL.
+    is_leader_lost = any(r.name == name_of(record.leader) and _lacks_wal(r, record) for r in [*heard, *blank])
+    needed = len(record.members) - max(record.synchronous, is_leader_lost and len(record.members) > 1)
     old_copies = {report.name for report in heard if report is leader or _is_old_copy(report, record)}
     names = {report.name for report in heard} & set(record.members) - old_copies
     if len(names) < needed:
         missing = ", ".join(sorted(set(record.members) - names))
+        short = ", ".join(sorted(r.name for r in heard if r.lost_wal or _is_old_copy(r, record)))
         raise Refusal(
             Code.NO_QUORUM,
             f"{len(names)} of the {needed} members needed have shown their WAL, and a confirmed commit may be on "
-            f"{missing} alone; bring one back, {_FORCE}",
+            f"{missing} alone; "
+            + (
+                f"the volume of {short} is older than the Lease's record; put a newer back, "
+                if short
+                else "bring one back, "
+            )
+            + _FORCE,
         )
 
 
@@ -131,7 +140,7 @@ def _is_old_copy(report: Report, record: LeaseRecord) -> bool:
 
 def is_settled(me: Report, other: Report) -> bool:
     """Whether all of the other's WAL is accounted for. One that has no more than `me` need not replay it first."""
-    is_covered = other.timeline == me.timeline and 0 < (other.wal_end or 0) <= end_of(me)[1]
+    is_covered = bool(other.wal_end) and end_of(other)[0] == me.timeline and end_of(other) <= end_of(me)
     return other.is_final or (other.is_detached and is_covered)
 
 
@@ -189,7 +198,7 @@ def _check_record(me: Report, pledged: Sequence[Report], record: LeaseRecord, te
         is_behind = loss > 0
     elif is_synchronous:
         # The quorum has every acknowledged commit, even where the shutdown checkpoint reached nobody.
-        is_behind = False
+        is_behind = not record.synchronous and loss > terms.max_lag
     else:
         # After a clean stop the last primary is waited for, unless it is back without that WAL.
         name = name_of(record.leader)

@@ -8,9 +8,17 @@ import asyncio
 import math
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from agent.cluster.choose import Terms, best_donor, check_completeness, check_witnesses, is_settled, next_timeline
+from agent.cluster.choose import (
+    Terms,
+    best_donor,
+    check_completeness,
+    check_witnesses,
+    choose,
+    is_settled,
+    next_timeline,
+)
 from agent.cluster.context import Cluster
 from agent.cluster.operations import Run
 from agent.cluster.peers import Round
@@ -26,6 +34,8 @@ from agent.wire.status import Phase, Role
 
 _SETTLE_SECONDS = 20
 _BYSTANDER_SECONDS = 1
+_GIVE_WAY_SECONDS = 1.5
+_DISK_SECONDS = 3
 _PLEDGE_CALL_SECONDS = 2.5
 _FETCH_SLICE_SECONDS = 2
 
@@ -53,7 +63,16 @@ async def assume_role(cluster: Cluster, timeline: int, took_over: str | None = N
 
 
 class Claim:
-    def __init__(self, cluster: Cluster, run: Run, *, force: bool, is_automatic: bool = False) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        run: Run,
+        *,
+        force: bool,
+        is_automatic: bool = False,
+        on_waiting: Callable[[str], object] = lambda _: None,
+    ) -> None:
+        self._on_waiting = on_waiting
         self._cluster = cluster
         self._run = run
         self._force = force
@@ -108,6 +127,8 @@ class Claim:
         cluster = self._cluster
         me, pledged = await self._gather(pledge, outcome)
         if cluster.tenure:
+            # A member whose disk does not work must leave the Lease to one whose disk does.
+            await cluster.member.record_intent(_DISK_SECONDS)
             self._run.step("take the Lease")
             await cluster.tenure.take(pledge.timeline, pledged, self._judged)
         else:
@@ -132,8 +153,9 @@ class Claim:
     async def _gather(self, pledge: PledgeRequest, outcome: Round) -> tuple[Report, list[Report]]:
         """Until this member has all that can be had. The time limit counts from the last sign of progress."""
         member = self._cluster.member
-        moved_at = replayed_at = time.monotonic()
+        moved_at = time.monotonic()
         replayed: dict[str, int] = {}
+        replayed_at: dict[str, float] = {}
         seen: set[tuple[str, Phase, tuple[int, int], bool]] = set()
         while True:
             self._run.step("detach")
@@ -142,10 +164,13 @@ class Claim:
             if news := {(report.name, report.phase, report.rank, report.is_final) for report in (me, *pledged)} - seen:
                 moved_at, seen = time.monotonic(), seen | news
             for report in (me, *pledged):
-                if report.replayed > replayed.get(report.name, 0):
-                    replayed[report.name], replayed_at = report.replayed, time.monotonic()
+                if report.replayed > replayed.get(report.name, -1):
+                    replayed[report.name], replayed_at[report.name] = report.replayed, time.monotonic()
             stalled = time.monotonic() - moved_at
-            is_out_of_time = min(stalled, time.monotonic() - replayed_at) > _SETTLE_SECONDS
+            is_out_of_time = min(stalled, time.monotonic() - max(replayed_at.values())) > _SETTLE_SECONDS
+            is_stuck = time.monotonic() - replayed_at[me.name] > _GIVE_WAY_SECONDS and not me.is_final
+            if self._is_automatic and is_stuck and stalled > _GIVE_WAY_SECONDS / 3 and not member.guidance.donor:
+                self._give_way(me, pledged)
             if (donor := best_donor(me, pledged)) and me.is_standby and stalled < _SETTLE_SECONDS / 4:
                 await self._fetch(donor)
             elif member.guidance.donor:
@@ -154,9 +179,11 @@ class Claim:
                 is_worth_waiting = any(not other.is_final or not other.is_standby for other in _running(pledged))
                 try:
                     self._check(me, pledged, outcome)
-                except Refusal:
+                except Refusal as refusal:
                     if not is_worth_waiting or is_out_of_time:
                         raise
+                    if stalled > _GIVE_WAY_SECONDS:
+                        self._on_waiting(str(refusal))
                 else:
                     is_ahead = any(not is_settled(me, r) or r.rank > me.rank for r in _running(pledged))
                     if not is_ahead or stalled > _BYSTANDER_SECONDS:
@@ -164,6 +191,13 @@ class Claim:
             elif is_out_of_time or member.failure or member.is_terminating:
                 raise Trouble(f"this member has not replayed its own WAL to the end: {member.describe()[1]}")
             await asyncio.sleep(0.01 + min(stalled / 10, 0.2))
+
+    def _give_way(self, me: Report, pledged: list[Report]) -> None:
+        """This member's replay stands still, so one whose replay has ended is the better successor."""
+        reason = f"the replay of {me.name} stands still"
+        if able := [other.name for other in choose(pledged) if other.is_final]:
+            raise Refusal(Code.NOT_READY, f"{reason}, so it gives way to {', '.join(able)}")
+        self._on_waiting(reason)
 
     def _has_adopted_unentered_timeline(self, me: Report) -> bool:
         """PostgreSQL would name that timeline as the new one's parent. A restart makes it forget."""

@@ -306,7 +306,11 @@ class Election:
         member = self._cluster.member
         if member.intent.role is not Role.REPLICA:
             raise Refusal(Code.BUSY, "this member was promoted meanwhile")
-        await Claim(self._cluster, run, force=False, is_automatic=True).make(outcome)
+
+        def on_waiting(reason: str) -> None:
+            self._wait(f"no automatic failover yet: {reason}")
+
+        await Claim(self._cluster, run, force=False, is_automatic=True, on_waiting=on_waiting).make(outcome)
         run.step("promote")
         await until_primary(member)
         return {"primary": member.settings.own_address, "timeLineID": member.sight.timeline}

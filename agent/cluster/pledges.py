@@ -3,7 +3,7 @@
 import asyncio
 
 from agent.member.state import Member
-from agent.wire.errors import Code, Refusal, Trouble
+from agent.wire.errors import Code, Refusal
 from agent.wire.peer import PledgeRequest, Reservation
 from agent.wire.status import Role
 
@@ -45,12 +45,9 @@ class Pledges:
         member.guide(is_detached=True, is_claiming=request.name == name)
 
     async def record(self) -> None:
-        """With the Lease, which reserves the timeline too, a member with a bad disk can still vote."""
-        try:
+        """The Lease reserves the timeline too, so with it a vote waits for no disk."""
+        if not self._member.settings.uses_lease:
             await self._member.record_intent(_RECORD_SECONDS)
-        except Trouble:
-            if not self._member.settings.uses_lease:
-                raise
 
     def release(self, claim: str) -> None:
         """The claim was given up before its timeline was used."""

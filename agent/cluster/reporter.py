@@ -83,6 +83,7 @@ class Reporter:
             lock_id=member.lock_id,
             supports=self._promises.last_given_to or self._streams_from(sample),
             wal_end=sight.wal_end_position,
+            wal_end_timeline=sight.wal_end.history.timeline if sight.wal_end else 0,
             is_detached=is_detached,
             has_led=sight.written is not None and sight.written[0] == intent.led_timeline,
             lost_wal=member.lost_wal,

@@ -247,7 +247,8 @@ class Tenure:
             )
         else:
             # With data but no record, nothing is known of where earlier commits are, but that they are here.
-            record = LeaseRecord(members=(name,), synchronous=0 if self._member.sight.control else wanted)
+            members = tuple(sorted({name, *self._roster.present()}))
+            record = LeaseRecord(members=members, synchronous=0 if self._member.sight.control else wanted)
         async with self._turn:
             sent = time.monotonic()
             await self.lease.hold(self._roster.with_progress(record.but(synchronous_in_force=wanted)), version)

@@ -30,7 +30,9 @@ def kin_of(me: Report, others: Iterable[Report]) -> list[Report]:
 
 def end_of(report: Report) -> Position:
     """The member's WAL goes at least this far."""
-    return report.timeline, report.wal_end or report.position
+    if report.wal_end:
+        return max(report.timeline, report.wal_end_timeline), report.wal_end
+    return report.timeline, report.position
 
 
 def find_lost_wal(me: Report, answers: Iterable[Report], recorded: Position | None) -> LostWal | None:

@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 30
 _RETRY_SECONDS = 5
 _HURRY_SECONDS = 2
-_DEAD_MAN_MARGIN = 0.2
 _CLEAN = (ClusterState.SHUT_DOWN, ClusterState.SHUT_DOWN_IN_RECOVERY)
 _STARTS = (Step.START_PRIMARY, Step.START_STANDBY)
 _REPLACE_DATA = (Step.FOUND, Step.CLONE, Step.SET_ASIDE, Step.FINISH_MOVING)
@@ -114,8 +113,7 @@ class Loop:
     def _guard(self) -> None:
         member = self._member
         could_write = member.started_as is Role.PRIMARY or self._step in (Step.START_PRIMARY, Step.PROMOTE)
-        margin = member.settings.lease_duration * _DEAD_MAN_MARGIN
-        self._dead_man.set(member.lease_deadline + margin if could_write and member.settings.uses_lease else None)
+        self._dead_man.set(member.watchdog_deadline if could_write and member.settings.uses_lease else None)
 
     def _facts(self) -> Facts:
         member = self._member

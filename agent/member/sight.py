@@ -20,7 +20,7 @@ _NOT_ADMITTED = ("28000", "3D000", "42501", "55000")
 _DEFAULT_SEGMENT_SIZE = 16 << 20
 _REPLAY_STATE = """
 select bool_or(backend_type = 'startup' and wait_event = 'RecoveryRetrieveRetryInterval') as is_idle,
-       current_setting('primary_conninfo') = '' and not bool_or(backend_type = 'walreceiver') as is_detached
+       current_setting('primary_conninfo') = '' and not bool_or(backend_type = 'walreceiver' and pid <> %s) as is_detached
 from pg_stat_activity
 """
 # A record that was received in part is never replayed; this long without progress tells that from a slow replay.
@@ -64,6 +64,8 @@ class Sight:
         self.can_tell_wal_end = True
         self.has_no_receiver = False
         """As of the last `has_replayed_everything`: it has no WAL receiver, and will start none."""
+        self.killed_receiver = 0
+        """A WAL receiver that was sent SIGKILL. It lingers while it waits for a stalled disk, but never runs again."""
         self._wal_end_found_for: ControlFile | None = None
         self.read_control()
 
@@ -103,7 +105,7 @@ class Sight:
     def forget_server(self) -> None:
         self._sampler.close()
         self.sample = self.error = None
-        self.has_no_receiver = False
+        self.has_no_receiver, self.killed_receiver = False, 0
         self.was_primary = False
         self.moved_at = time.monotonic()
         self.forget_wal_end()
@@ -213,12 +215,13 @@ class Sight:
         """Whether a detached standby is at the end of its own WAL. Until then it may report far less than it has."""
         self.has_no_receiver = False
         try:
-            (row,) = await self.query(_REPLAY_STATE)
+            (row,) = await self.query(_REPLAY_STATE, [self.killed_receiver])
         except SqlError:
             return False
         sample = await self.look()
-        self.has_no_receiver = bool(row["is_detached"] and sample and not sample.is_primary and not sample.is_streaming)
-        if not sample or not self.has_no_receiver:
+        is_receiving = sample and sample.is_streaming and not self.killed_receiver
+        self.has_no_receiver = bool(row["is_detached"] and sample and not sample.is_primary and not is_receiving)
+        if not sample or not self.has_no_receiver or self.killed_receiver:
             return False
         end = sample.configured_at, sample.replayed, sample.position
         is_whole = sample.replayed == sample.position or sample.taken_at - self.moved_at > _TORN_RECORD_SECONDS

@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 SLOT_PREFIX = "pgpod_"
 _FULL_BELOW_BYTES = 1 << 20
 _RECORD_SECONDS = 10
+_WATCHDOG_MARGIN = 0.2
+_KILLING_SECONDS = 0.2
 
 
 def slot_name(member_name: str) -> str:
@@ -188,9 +190,15 @@ class Member:
         return time.monotonic() < guidance.writes_until and not (guidance.may_only_found and self.sight.control)
 
     @property
+    def watchdog_deadline(self) -> float:
+        return self.lease_deadline + self.settings.lease_duration * _WATCHDOG_MARGIN
+
+    @property
     def may_write(self) -> bool:
         """It takes writes, or could begin to without asking anyone."""
-        is_writable = self.started_as is Role.PRIMARY and self.postmaster.is_alive
+        # A process that the watchdog has killed lingers while it waits for a stalled disk, but never runs again.
+        is_killed = time.monotonic() > self.watchdog_deadline + _KILLING_SECONDS
+        is_writable = self.started_as is Role.PRIMARY and self.postmaster.is_alive and not is_killed
         return is_writable or (self.intent.wants_writes and self.has_consent and not self.is_stopping)
 
     @property

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from agent.member.progress import ProgressMonitor
-from agent.member.replay import free_replay
+from agent.member.replay import end_wal_receiver, free_replay
 from agent.member.state import Member, new_mark
 from agent.postgres.control_file import SHARED_LIMITS
 from agent.postgres.postmaster import accepts_connections
@@ -37,7 +37,7 @@ class Watch:
         self._started: object = None
         self._configured_at: str | None = None
         self._running_limits: dict[str, int] = {}
-        self._primary_since = 0.0
+        self._primary_since = self._detached_since = 0.0
         self.unresponsive_since: float | None = None
         self.refuses_connections = False
         self.progress = ProgressMonitor(member)
@@ -47,6 +47,12 @@ class Watch:
         member.server_spoke.listen(self.chore.wake)
         member.changed.on_difference(self._circumstances, self.chore.wake)
         member.changed.on_difference(lambda: member.guidance.primary, self._note_new_primary)
+        member.changed.on_difference(
+            lambda: (member.guidance.is_detached, member.guidance.donor), self._note_detachment
+        )
+
+    def _note_detachment(self) -> None:
+        self._detached_since = time.monotonic()
 
     def _circumstances(self) -> object:
         member = self._member
@@ -87,6 +93,8 @@ class Watch:
         if member.must_replay_everything or self._keeps_commits_waiting():
             await free_replay(member)
         if member.must_replay_everything:
+            if not member.guidance.donor and member.started_as is Role.REPLICA:
+                end_wal_receiver(member, time.monotonic() - max(self._detached_since, postmaster.started_at))
             return _FREE_REPLAY_SECONDS
         if self.progress.stall:
             return 1

@@ -80,6 +80,8 @@ class Report(Model):
     """The name and lock ID of the primary that it streams from, or has promised not to contend with."""
     wal_end: int | None = None
     """Where the WAL on its disk ends, replayed or not. 0 while it cannot tell; None if it never can."""
+    wal_end_timeline: int = 0
+    """Above `timeline` on a standby that has restarted, and has yet to replay its way back to that one."""
     is_detached: bool = False
     """It takes WAL from nobody, so `wal_end` stands still."""
     has_led: bool | None = None

@@ -81,9 +81,12 @@ def test_without_the_lease_damaged_wal_and_an_old_snapshot_each_hand_the_role_on
     volume = Volume(cluster, b)
     volume.take_snapshot()
     commit_some(checker, b)
+    # The replica's control file still names the timeline before.
+    a.kill()
     volume.put_snapshot_back()
     logged = len(b.logs())
-    b.start()
+    b.start().wait_for(reason=says("stays closed"))
+    a.start()
     assert cluster.settle() is a and never_opened(b, logged)
     checker.verify(a)
 

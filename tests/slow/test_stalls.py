@@ -3,9 +3,12 @@
 import json
 import os
 import signal
+import subprocess
+from contextlib import contextmanager
 
 from tests.harness.checker import Checker
 from tests.harness.sabotage import sabotage
+from tests.harness.tools import need_root, program
 from tests.harness.waiting import throughout, until
 
 SMALL = {"POSTGRES_INITDB_ARGS": "--wal-segsize=1"}
@@ -28,12 +31,8 @@ def test_a_hung_receiver_is_reported_and_replaced(cluster):
 
 def test_a_member_that_restarts_keeps_the_promise_that_it_gave(cluster, namespace, network):
     a, b, c = cluster.plan_with_lease(namespace, 3, network, **SMALL, PGPOD_LEASE_DURATION="10s")
-    for member in (b, c):
-        member.env["PGPOD_CANDIDATE"] = "false"
-    cluster.launch([a, c])
-    del b.env["PGPOD_CANDIDATE"]
-    b.start()
-    cluster.settle()
+    c.env["PGPOD_CANDIDATE"] = "false"
+    a, b = (member for member in cluster.launch([a, b, c]) if member is not c)
     until(lambda: record(namespace)["members"] == ["a", "b"], "the Lease records the candidates")
     checker = Checker(cluster, a)
     network.cut_from_kubernetes(a), network.cut(a, c), network.cut(c, a)
@@ -65,3 +64,69 @@ def test_a_contender_whose_write_got_no_reply_does_not_confirm_the_old_primary(c
     network.let_through(a, b), network.let_through(b, a)
     until(lambda: "knows of another claim" in a.logs(), "a asks b, and is refused")
     throughout(lambda: not a.postgres_pids(), "a stays closed", 4)
+
+
+def form_synchronous(cluster, namespace, members):
+    members = cluster.launch(members)
+    until(lambda: (len(record(namespace)["members"]), record(namespace)["synchronous"]) == (3, 1), "it is recorded")
+    return members
+
+
+def test_a_successor_whose_replay_stands_still_gives_way(cluster, namespace):
+    planned = cluster.plan_with_lease(namespace, 3, **SMALL, PGPOD_SYNCHRONOUS_REPLICAS=1)
+    a, *replicas = form_synchronous(cluster, namespace, planned)
+    first, second = sorted(replicas, key=lambda member: member.name)
+    position = a.value("select pg_current_wal_lsn()::text")
+    for replica in replicas:
+        replica.wait_for(replayLsn=lambda lsn: lsn >= position)
+    startup = first.value("select pid from pg_stat_activity where backend_type = 'startup'")
+    os.kill(startup, signal.SIGSTOP)
+    a.kill()
+    second.wait_for(isPrimary=True)
+    assert "has not replayed its own WAL" not in first.logs()
+    os.kill(startup, signal.SIGCONT)
+    assert cluster.settle() is second
+
+
+@contextmanager
+def frozen_volume(member):
+    volume = member.pgdata.parent
+    assert volume.is_mount()
+    subprocess.run([program("fsfreeze"), "--freeze", volume], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run([program("fsfreeze"), "--unfreeze", volume], check=True)
+
+
+def test_a_frozen_file_system_stalls_neither_the_api_nor_a_failover(cluster, namespace):
+    need_root()
+    planned = cluster.plan_with_lease(namespace, 3, **SMALL, PGPOD_SYNCHRONOUS_REPLICAS=1)
+    for member in planned:
+        image, volume = member.directory / "image", member.directory / "volume"
+        volume.mkdir()
+        subprocess.run([program("mkfs.ext4"), "-q", image, "400M"], check=True, capture_output=True)
+        subprocess.run([program("mount"), "-o", "loop", image, volume], check=True)
+        cluster.cleanups.callback(subprocess.run, [program("umount"), "--lazy", volume], check=True)
+        member.env["PGDATA"] = volume / "data"
+    members = a, b, c = form_synchronous(cluster, namespace, planned)
+    checker = Checker(cluster, a)
+
+    def is_replaced():
+        assert a.get("/healthz").status == 200
+        return b.status()["isPrimary"] or c.status()["isPrimary"]
+
+    with frozen_volume(a):
+        a.wait_for(reason=lambda reason: reason and "no WAL was flushed" in reason)
+        until(is_replaced, "a replica takes over")
+    second = cluster.settle()
+    checker.verify(second)
+
+    until(lambda: len(record(namespace)["members"]) == 3, "the Lease records all three")
+    stalled, healthy = (member for member in members if member is not second)
+    with frozen_volume(stalled):
+        for _ in range(20):
+            checker.wait_for_commit(second)
+        second.kill()
+        healthy.wait_for(isPrimary=True)
+    checker.verify(cluster.settle())

@@ -43,6 +43,8 @@ def test_wal_is_lost_when_the_record_or_any_replica_is_further_on():
     assert find_lost_wal(closed(100), [], (2, 50)).until == (2, 50)
     restarted = replica("b", 20, wal_end=108)
     assert "b has WAL up to 0/6C" in find_lost_wal(closed(100), [restarted], (1, 90)).reason
+    not_back_on_its_timeline = replica("b", 20, wal_end=108, wal_end_timeline=2)
+    assert find_lost_wal(closed(100, timeline=2), [not_back_on_its_timeline], None).until == (2, 108)
     strangers = [standby("x", 500, system_id="8"), standby("b", 500, is_diverged=True)]
     assert find_lost_wal(closed(100), strangers, None) is None
 
@@ -114,6 +116,18 @@ def test_a_primary_on_any_old_copy_never_opens_or_vouches_without_a_confirmed_co
 )
 def test_who_counts_as_a_witness(me, others, record, code):
     assert verdict(me, others, **record) == code
+
+
+def test_a_quorum_that_was_being_raised_waits_for_the_leader_unless_it_is_back_without_its_wal():
+    record = LeaseRecord(leader="a_v", members=("a", "b", "c"), timeline=1, reserved=1, position=120)
+    terms = Terms(uses_lease=True, record=record, synchronous=1, max_lag=50)
+    me, other = standby("b", 100), standby("c", 100)
+    with pytest.raises(Refusal, match="2 of the 3 members"):
+        check_completeness(me, [other], terms)
+    for leader in (blank("a"), standby("a", 50, lost_wal=(1, 120))):
+        check_completeness(me, [other, leader], terms)
+        with pytest.raises(Refusal, match="1 of the 2 members"):
+            check_completeness(me, [leader], terms)
 
 
 def test_a_member_that_lost_wal_or_has_other_wal_is_not_chosen():
