@@ -225,7 +225,8 @@ class Election:
     def _unheard_replicas(self, me: Report, outcome: Round, record: LeaseRecord | None) -> list[str]:
         # A final position that this member has reached, or this run's own memory, shows that nothing is missing.
         was_last_primary = me.has_led and (not record or record.lock_id == me.lock_id)
-        if was_last_primary or (record and record.is_final and record.leader == self._tenure.lease.identity):
+        has_final_position = record and record.is_final and record.leader == self._tenure.lease.identity
+        if (was_last_primary or has_final_position) and not me.is_wal_reset:
             return []
         replicas = record.members if record else tuple(self._tenure.pods.by_name or ())
         synchronous = max(record.synchronous if record else 0, min(self._cluster.synchronous.in_force, 1))

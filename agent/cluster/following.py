@@ -41,8 +41,9 @@ class Following:
             return
         if member.sight.system_id and not member.intent.system_id and not member.intent.reinit:
             member.intend(member.intent.but(system_id=member.sight.system_id))
-        # This also retries an intent that could not be written.
-        member.intend(member.intent.but(is_diverged=member.intent.is_diverged and member.sight.control is not None))
+        # What was found of the data goes with it. An unchanged intent is written again, if that failed before.
+        has_data = member.sight.control is not None
+        member.intend(member.intent if has_data else member.intent.but(is_diverged=False, was_promoted_by_hand=False))
         me, others = cluster.reporter.report_from_memory(), peers.live_reports()
         if member.intent.role is Role.PRIMARY and me.holding is Holding.EMPTY and member.intent.system_id:
             log.error("stepping down, since PGDATA is empty and held cluster %s", member.intent.system_id)
@@ -95,7 +96,7 @@ class Following:
         member.primary_report, member.primary_heard_at = primary, peers.live()[primary.name].heard_at
         if (pledge := cluster.pledges.current) and primary.timeline >= pledge.timeline:
             cluster.pledges.end()
-        must_wait = does_clash or self._comparison.must_wait(primary)
+        must_wait = does_clash or intent.was_promoted_by_hand or self._comparison.must_wait(primary)
         member.guide(upstream=None if must_wait else relay or leader, primary=leader)
         if member.guidance.may_start:
             member.guide(waiting=None)
@@ -137,6 +138,12 @@ class Following:
             )
 
     def _word_loss(self) -> str:
+        if self._cluster.member.has_reset_wal:
+            return (
+                "pg_resetwal has discarded this member's WAL, so it waits for a replica to take over, and then sets "
+                "its data aside and clones; if no other copy is left, delete intent.json in its state directory and "
+                "restart: "
+            )
         if not (lost := self._cluster.member.lost_wal):
             return ""
         return (

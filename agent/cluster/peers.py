@@ -95,7 +95,7 @@ class Peers:
             if report.is_diverged:
                 yield StatusWarning(
                     code=WarningCode.REPLICA_DIVERGED,
-                    message=f"{report.name} has commits that the primary lacks, and does not follow it; see its status",
+                    message=f"{report.name} has WAL that the primary lacks, and does not follow it; see its status",
                 )
 
     def addresses(self) -> list[str]:

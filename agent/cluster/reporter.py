@@ -87,7 +87,8 @@ class Reporter:
             is_detached=is_detached,
             has_led=sight.written is not None and sight.written[0] == intent.led_timeline,
             lost_wal=member.lost_wal,
-            is_diverged=intent.is_diverged,
+            is_diverged=intent.is_diverged or intent.was_promoted_by_hand or member.has_left_recovery_unasked,
+            is_wal_reset=member.has_reset_wal,
             lacks_replicas=bool(
                 sample and sample.is_primary and self._confirming(sample) < member.guidance.synchronous_replicas
             ),
@@ -112,6 +113,8 @@ class Reporter:
         if intent.is_rewinding or intent.reinit or data_directory.is_moving(member.layout):
             return Holding.UNUSABLE
         if not member.postmaster.child and is_prepared(member.layout.pgdata):
+            return Holding.UNUSABLE
+        if member.has_reset_wal and intent.role is Role.REPLICA:
             return Holding.UNUSABLE
         if member.sight.control:
             return Holding.USABLE

@@ -39,6 +39,9 @@ def find_lost_wal(me: Report, answers: Iterable[Report], recorded: Position | No
     """`me` is a former primary whose server is down. `recorded` is how far it is known to have come."""
     if not me.wal_end:
         return None
+    if me.is_wal_reset:
+        reason = f"pg_resetwal has discarded the WAL of the former primary {me.name}"
+        return LostWal((me.timeline, me.wal_end + 1), reason) if kin_of(me, answers) else None
     evidence = [(end_of(other), f"{other.name} has WAL up to") for other in kin_of(me, answers)]
     evidence += [(recorded, "it had written up to")] if recorded else []
     furthest, words = max(evidence, default=(end_of(me), ""))
@@ -64,6 +67,8 @@ def unheard_replicas(me: Report, answers: Iterable[Report], replicas: Collection
     """
     answers = list(answers)
     unsure = [other for other in kin_of(me, answers) if other.wal_end == 0]
+    if me.is_wal_reset:
+        return sorted(set(replicas) - {other.name for other in answers} - {me.name})
     if not synchronous:
         return sorted(other.name for other in unsure if other.phase in _STARTING)
     heard = {other.name for other in answers} - {other.name for other in unsure}

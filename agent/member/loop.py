@@ -155,11 +155,16 @@ class Loop:
                 return Data.EMPTY
         if intent.is_rewinding:
             return Data.BEYOND_REPAIR
+        if intent.role is Role.REPLICA and member.has_reset_wal:
+            member.beyond_repair = "pg_resetwal has discarded its WAL"
+            return Data.BEYOND_REPAIR
         if intent.role is not Role.REPLICA or not primary or not place or member.guidance.is_detached:
             member.beyond_repair = None
             return Data.OURS
         is_past_fork = fork_passed(place.history, place.replayed, primary) is not None
-        if clashes(place.history, intent.lineage, primary):
+        if intent.was_promoted_by_hand:
+            member.beyond_repair = "it was promoted by hand, beside the primary"
+        elif clashes(place.history, intent.lineage, primary):
             member.beyond_repair = f"two promotions made different timelines of one number ({place.history.timeline})"
         elif is_past_fork and self._server() is Server.RECOVERING and member.has_asked_for_wal:
             member.beyond_repair = "it needs WAL of an abandoned timeline to become consistent"

@@ -20,7 +20,8 @@ _NOT_ADMITTED = ("28000", "3D000", "42501", "55000")
 _DEFAULT_SEGMENT_SIZE = 16 << 20
 _REPLAY_STATE = """
 select bool_or(backend_type = 'startup' and wait_event = 'RecoveryRetrieveRetryInterval') as is_idle,
-       current_setting('primary_conninfo') = '' and not bool_or(backend_type = 'walreceiver' and pid <> %s) as is_detached
+       current_setting('primary_conninfo') = ''
+         and not bool_or(backend_type = 'walreceiver' and pid <> %s) as is_detached
 from pg_stat_activity
 """
 # A record that was received in part is never replayed; this long without progress tells that from a slow replay.

@@ -20,6 +20,7 @@ from agent.member.live_settings import LiveSettings
 from agent.member.sight import Sight
 from agent.member.warnings import Warnings
 from agent.postgres.config import Configuration, synchronous_standby_names
+from agent.postgres.data_directory import is_standby
 from agent.postgres.layout import Layout
 from agent.postgres.locations import tablespace_links
 from agent.postgres.postmaster import Postmaster
@@ -271,6 +272,17 @@ class Member:
         """During a promotion. A member that is no candidate keeps its delay, its pause and its queries."""
         return self.guidance.is_detached and (self.guidance.is_claiming or self.settings.candidate)
 
+    @property
+    def has_reset_wal(self) -> bool:
+        return self.sight.wal_end is not None and self.sight.wal_end.is_reset
+
+    @property
+    def has_left_recovery_unasked(self) -> bool:
+        """PostgreSQL removes standby.signal before its new timeline shows anywhere."""
+        if self.started_as is not Role.REPLICA or not self.postmaster.is_alive or self.sight.is_streaming:
+            return False
+        return self.sight.was_primary or (self.sight.control is not None and not is_standby(self.layout.pgdata))
+
     def note_failed_start(self) -> None:
         self.failed_starts = 0 if self.is_disk_full else self.failed_starts + 1
 
@@ -305,7 +317,7 @@ class Member:
             system_id=self.sight.system_id,
             segment_size=self.sight.segment_size,
             history=history_of(primary) if primary else place.history if place and not is_replica else None,
-            is_primary=self.sight.was_primary and postmaster.is_ready,
+            is_primary=self.sight.was_primary and postmaster.is_ready and self.started_as is Role.PRIMARY,
             is_following=is_following,
             may_fetch=is_replica and not is_changing,
             upstream_last_archived=primary.last_archived if primary else None,

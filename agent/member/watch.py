@@ -82,6 +82,9 @@ class Watch:
             return min(max(0.01, (time.monotonic() - postmaster.started_at) / 10), 1)
         self.note_ready()
         sample = await member.sight.look()
+        if sample and sample.is_primary and member.started_as is Role.REPLICA:
+            self._stop_unasked_promotion()
+            return None
         await self._judge_health(sample)
         if sample:
             await self.read_settings(sample)
@@ -104,6 +107,12 @@ class Watch:
         if not is_settled or self.unresponsive_since:
             return 0.25 if member.guidance.primary else 1
         return member.settings.lease_duration / 4 if member.settings.uses_lease and member.sight.is_primary else None
+
+    def _stop_unasked_promotion(self) -> None:
+        member = self._member
+        member.postmaster.begin_stop()
+        log.error("stopping PostgreSQL, which was promoted by hand and would be a second writer; use `pgpod promote`")
+        member.intend(member.intent.but(was_promoted_by_hand=True))
 
     def _keeps_commits_waiting(self) -> bool:
         """A standby connects anew only once it has replayed all that it has, so held replay can stop every commit."""

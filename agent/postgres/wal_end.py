@@ -44,6 +44,11 @@ class WalEnd:
     last_header: bytes = b""
     """That record's header. It holds a checksum, so it tells this WAL from other WAL at the same position."""
 
+    @property
+    def is_reset(self) -> bool:
+        """pg_resetwal leaves one record, further on than any before, with no record to precede it."""
+        return bool(self.last_header) and _RECORD_HEADER.unpack(self.last_header)[1] == 0
+
 
 @dataclass(frozen=True)
 class WalFiles:

@@ -11,6 +11,7 @@ import pytest
 from agent.wire.lsn import parse_lsn
 from tests.faults.volumes import Volume
 from tests.harness.checker import Checker
+from tests.harness.tools import postgres_bindir
 from tests.harness.waiting import throughout, until
 
 SMALL = {"POSTGRES_INITDB_ARGS": "--wal-segsize=1"}
@@ -115,6 +116,24 @@ def test_a_replica_with_commits_that_its_primary_lacks_keeps_them_and_waits(clus
     b.post("/pg/reinit").ok()
     assert cluster.settle() is a and not a.status()["warnings"]
     assert b.value("select count(*) from only_on_a") == 10000 and list(b.state.glob("set-aside/data-*"))
+
+
+def test_neither_a_promotion_nor_a_reset_of_wal_by_hand_costs_a_commit(cluster):
+    a, b = cluster.form(2, **SYNCHRONOUS)
+    checker = Checker(cluster, a, [a])
+    b.sql("select pg_promote(false)")
+    until(lambda: list(b.state.glob("set-aside/data-*")), "b sets its data aside")
+    assert cluster.settle() is a and "stepping down" not in a.logs()
+    checker.verify(a)
+
+    a.kill()
+    (a.pgdata / "postmaster.pid").unlink()
+    owner = a.pgdata.stat().st_uid
+    subprocess.run([postgres_bindir() / "pg_resetwal", "--force", a.pgdata], user=owner, cwd="/", check=True)
+    logged = len(a.logs())
+    a.start()
+    assert cluster.settle() is b and never_opened(a, logged) and list(a.state.glob("set-aside/data-*"))
+    assert not checker.lost(b)
 
 
 def test_an_emptied_or_read_only_volume_costs_the_role_and_no_commit(cluster, namespace):
