@@ -46,7 +46,11 @@ class OutsideRecovery:
                     f"{self._pgdata} is to be recovered, but nothing says where its WAL is; set PGPOD_RESTORE_COMMAND"
                 )
             await finish_in_thread(partial(self._begin, control))
-            await self._replay(command, await data_settings.for_recovery(control) | {**parameters, **prepared})
+            # The shared limits end up in the WAL, and the replicas that follow would stop at higher ones.
+            limits = {name: str(value) for name, value in control.limits.items()}
+            await self._replay(
+                command, await data_settings.for_recovery(control) | {**limits, **parameters, **prepared}
+            )
         await data_settings.keep_needed_limits(control, self._layout.account)
         await finish_in_thread(self._finish)
 

@@ -28,4 +28,5 @@ def test_pgbackrest_from_backup_to_a_replica_that_follows_the_restored_primary(c
     write_and_archive(primary, "new")
     until_replayed(replica, primary)
     assert notes(primary) == notes(replica) == ["kept", "new"]
+    assert "insufficient parameter settings" not in replica.logs()
     assert list(repository.glob("archive/main/*/00000002.history"))
