@@ -12,7 +12,7 @@ from agent.api.listener import open_sockets
 from agent.control.kubernetes import KubernetesApi
 from agent.member.intent import Intent
 from agent.member.state import Member, stored_intent
-from agent.postgres import access, locations, wal_move
+from agent.postgres import access, locations, script_links, wal_move
 from agent.postgres.control_file import read_control_file
 from agent.postgres.data_directory import major_version
 from agent.postgres.layout import Layout
@@ -117,6 +117,7 @@ def occupy(checked: Checked) -> int:
             account.own_tree(layout.pgdata)
             for location in locations.in_use(layout).values():
                 account.own_tree(location)
+    script_links.remove_links(layout)
     wal_move.relink_remounted(layout)
     control, intent = read_control_file(layout.pgdata), stored_intent(layout).value
     has_run_it = control is not None and bool(intent.volume) and intent.system_id in (None, control.system_id)

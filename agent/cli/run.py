@@ -12,7 +12,7 @@ from pydantic import SecretStr
 
 from agent import preparation
 from agent.app import run_agent
-from agent.postgres.preflight import place_warnings
+from agent.postgres.preflight import place_warnings, settings_without_effect
 from agent.settings.credentials import hide_credentials
 from agent.settings.load import Source
 from agent.settings.values import write_duration, write_size
@@ -34,6 +34,8 @@ def _serve(source: Source, *, until_bootstrapped: bool) -> None:
     start_logging(settings.log_format, settings.log_level)
     for sentence in [*source.unused_variables(), *place_warnings(checked.layout)]:
         log.warning("%s", sentence)
+    for sentence in settings_without_effect(settings, checked.layout):
+        log.info("%s", sentence)
     try:
         uvloop.run(run_agent(checked, until_bootstrapped=until_bootstrapped))
     except OSError as error:

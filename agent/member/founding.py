@@ -11,7 +11,7 @@ from psycopg.sql import SQL, Identifier
 
 from agent.member.init_scripts import InitScripts, list_scripts
 from agent.member.state import Member
-from agent.postgres import data_directory, locations
+from agent.postgres import data_directory, locations, script_links
 from agent.postgres.access import NEW_HBA, read_own_rules
 from agent.postgres.conf_text import assignments, quote_name
 from agent.postgres.control_file import ClusterState, read_control_file
@@ -132,6 +132,8 @@ async def _furnish(member: Member, scripts: Sequence[Path], *, has_temporary_pas
         await keep_roles(session, settings, member.secrets)
         session.close()
         for script in scripts:
+            if script.suffix == ".sh":
+                await finish_in_thread(lambda: script_links.make_links(layout))
             await runner.run(script)
         if not server.is_alive:
             await _stop_server_of_a_script(layout.staging)
@@ -141,6 +143,7 @@ async def _furnish(member: Member, scripts: Sequence[Path], *, has_temporary_pas
         await server.kill(gently=True)
         server.forget()
         runner.close()
+        await finish_in_thread(lambda: script_links.remove_links(layout))
     control = read_control_file(layout.staging)
     if not control or control.state is not ClusterState.SHUT_DOWN:
         raise Trouble("PostgreSQL did not shut down cleanly after the init scripts; see its log")

@@ -4,10 +4,12 @@ import os
 import re
 from pathlib import Path
 
+from agent.postgres.access import INHERITED_RULE, read_own_rules
 from agent.postgres.control_file import read_control_file
 from agent.postgres.data_directory import entries, is_half_moved, major_version
 from agent.postgres.layout import Layout, mount_point_of
-from agent.settings.model import Settings
+from agent.postgres.script_links import has_links
+from agent.settings.model import Settings, variable_name
 from agent.settings.wal_dir import named_wal_dirs
 from agent.wire.errors import BadSettings
 
@@ -32,7 +34,7 @@ def check_place(settings: Settings, layout: Layout, *, is_being_rewound: bool) -
             f"{where}, the top of its volume, which leaves a member of a cluster no room for its state; stop "
             f"PostgreSQL, move any files there but lost+found into {pgdata}/pgdata, and set PGDATA to that"
         )
-    if is_half_moved(layout) or is_being_rewound:
+    if is_half_moved(layout) or is_being_rewound or has_links(layout):
         return
     if major_version(pgdata):
         if not read_control_file(pgdata):
@@ -60,6 +62,24 @@ def place_warnings(layout: Layout) -> list[str]:
         f"the data in {layout.pgdata} is not on the volume at {unused}, and may be deleted with the container; "
         f"stop the container, copy {unused.parent} to a volume, and mount that there"
     ]
+
+
+def settings_without_effect(settings: Settings, layout: Layout) -> list[str]:
+    """A sentence for each variable of the official image that is set, and does not apply to this data."""
+    has_data, given = bool(major_version(layout.pgdata)), settings.model_fields_set
+    if not has_data and not settings.restore_from:
+        return []
+    why = "PGDATA already holds data" if has_data else "the data is restored"
+    sentences = [
+        f"{variable_name(key)} makes nothing, since {why}"
+        for key in ("postgres_db", "postgres_initdb_args")
+        if key in given
+    ]
+    if has_data and "postgres_host_auth_method" in given and not (layout.pgdata / INHERITED_RULE).exists():
+        rules = read_own_rules(layout.pgdata / "pg_hba.conf")
+        if not rules.asks_for_closing_rule:
+            sentences.append("POSTGRES_HOST_AUTH_METHOD adds no rule to data that pgpod did not make; use pg_hba")
+    return sentences
 
 
 def _unused_volume(pgdata: Path) -> Path | None:

@@ -177,7 +177,7 @@ class Settings(BaseModel):
     app_db: SqlName | None = None
     """The database that role owns; named after it if left out."""
     init_dir: AbsolutePath = Field("/docker-entrypoint-initdb.d")  # type: ignore[assignment]
-    """`.sql`, `.sql.gz` and `.sh` files, run once after initdb in the order of their names."""
+    """`.sql` files, compressed or not, and `.sh` files, run once after initdb in the order of their names."""
     bindir: AbsolutePath | None = None
     """PostgreSQL's programs; found if left out. Must match the major version of existing data."""
     state_dir: AbsolutePath | None = None

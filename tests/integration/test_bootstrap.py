@@ -99,7 +99,7 @@ def test_sigkill_at_each_stage_of_initdb_is_followed_by_a_good_start(cluster):
     (a.directory / "go").touch()
     sabotage(a, "die-before agent.postgres.data_directory finish_moving")
     assert a.start().process.wait(60) == -signal.SIGKILL
-    a.pgdata.mkdir()
+    a.pgdata.mkdir(exist_ok=True)
     (a.state / "arriving/base").rename(a.pgdata / "base")
     system_id = read_control_file(a.state / "arriving").system_id
 

@@ -26,6 +26,11 @@ SCRIPTS = {
     "4-program.sh": """#!/bin/sh
         pg_ctl -w -o "-c max_prepared_transactions=7" restart
     """,
+    "4b-final-path.sh": """
+        echo "work_mem = 6MB" >> "$FINAL/postgresql.conf"
+        sed -i 's/^work_mem = 6MB/work_mem = 7MB/' "$FINAL/postgresql.conf"
+        echo "a key" > "$FINAL/server.key"
+    """,
     "5.sql": """insert into ran (what) values
         (current_setting('max_prepared_transactions')), (current_setting('my.option')),
         (current_setting('listen_addresses'));
@@ -49,13 +54,15 @@ def test_initdbs_auth_and_scripts_that_use_the_images_shell_and_restart_the_serv
     Account.for_data(a.pgdata).make_directory(sockets)
     (a.directory / "value").write_text("from a file\n")
     a.env["FROM_FILE_FILE"] = a.directory / "value"
+    a.env["FINAL"] = a.pgdata
     write_scripts(a, SCRIPTS)
 
     a.start().wait_ready()
 
     ran = [what for (what,) in a.sql("select what from ran order by n")]
     assert ran == ["function", "array", "two words", "from a file", "41", "7", "exported", ""]
-    assert a.value("show max_connections") == "41"
+    assert (a.value("show max_connections"), a.value("show work_mem")) == ("41", "7MB")
+    assert (a.pgdata / "server.key").exists() and not any(path.is_symlink() for path in a.pgdata.iterdir())
     assert "socket" not in (a.pgdata / "postgresql.auto.conf").read_text()
     assert "automatic recovery" not in a.logs()
     assert "POSTGRES_DATABASE is not a setting" in a.logs()
@@ -66,9 +73,9 @@ def test_initdbs_auth_and_scripts_that_use_the_images_shell_and_restart_the_serv
 
 def test_a_failure_in_a_pipe_counts_and_md5_passwords_work_and_no_password_stays_none(cluster):
     a = cluster.add("a", POSTGRES_INITDB_ARGS="--auth-local=md5 --no-sync", POSTGRES_PASSWORD=None)
-    write_scripts(a, {"1.sh": "pg_ctl -w restart; gzip -dc /no/such/dump.gz | docker_process_sql"})
+    write_scripts(a, {"1.sh": f"touch {a.pgdata}/stray; pg_ctl -w restart; gzip -dc /no/dump.gz | psql"})
     assert a.start("bootstrap").process.wait(60) == 1
-    assert "dump.gz" in a.records()[-1]["message"] and not (a.pgdata / "PG_VERSION").exists()
+    assert "dump.gz" in a.records()[-1]["message"] and list(a.pgdata.iterdir()) == []
 
     write_scripts(a, {"1.sh": "psql -c \"create role reader superuser login password 'the-readers'\""})
     a.start().wait_ready()
