@@ -148,6 +148,8 @@ class Pusher:
                 self._start(name)
 
     async def _push(self, path: Path, system_id: str) -> None:
+        if path.parent == self._layout.wal and self._view().has_stray_wal:
+            raise Trouble("this data took writes apart from the cluster, so its WAL is not archived")
         try:
             await self._destination.push(path, system_id, self._backlog.origin_of(path))
         except (Clash, NotThatSegment) as error:

@@ -265,7 +265,7 @@ class Archive:
         self._pusher.forget()
         self._fetcher.reset()
         control, history = read_control_file(self._layout.pgdata), self._view().history
-        if self._settings.archives and control and self._backlog.ready():
+        if self._settings.archives and control and self._backlog.ready() and not self._view().has_stray_wal:
             await finish_in_thread(lambda: self._backlog.secure(control, history))
         if self._backlog.spooled():
             self.on_parameters_changed()

@@ -16,6 +16,8 @@ class ArchiveView:
     may_fetch: bool
     """False during a role change."""
     upstream_last_archived: str | None
+    has_stray_wal: bool = False
+    """Its WAL is not the cluster's, and a restore would follow it if it were archived."""
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Following:
             member.intend(member.intent.but(system_id=member.sight.system_id))
         # What was found of the data goes with it. An unchanged intent is written again, if that failed before.
         has_data = member.sight.control is not None
-        member.intend(member.intent if has_data else member.intent.but(is_diverged=False, was_promoted_by_hand=False))
+        member.intend(member.intent if has_data else member.intent.but(is_diverged=False, has_stray_wal=False))
         me, others = cluster.reporter.report_from_memory(), peers.live_reports()
         if member.intent.role is Role.PRIMARY and me.holding is Holding.EMPTY and member.intent.system_id:
             log.error("stepping down, since PGDATA is empty and held cluster %s", member.intent.system_id)
@@ -96,7 +96,7 @@ class Following:
         member.primary_report, member.primary_heard_at = primary, peers.live()[primary.name].heard_at
         if (pledge := cluster.pledges.current) and primary.timeline >= pledge.timeline:
             cluster.pledges.end()
-        must_wait = does_clash or intent.was_promoted_by_hand or self._comparison.must_wait(primary)
+        must_wait = does_clash or intent.has_stray_wal or self._comparison.must_wait(primary)
         member.guide(upstream=None if must_wait else relay or leader, primary=leader)
         if member.guidance.may_start:
             member.guide(waiting=None)

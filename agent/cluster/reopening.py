@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 from agent.cluster.context import Cluster
 from agent.cluster.opening import why_namesake_may_write
-from agent.cluster.wal_evidence import Position, find_lost_wal
+from agent.cluster.wal_evidence import Position, find_lost_wal, find_stray_wal
+from agent.member.state import Member
+from agent.postgres.wal_end import WalFiles
 from agent.wire.errors import Trouble
 from agent.wire.peer import Report
 from agent.wire.status import Role
@@ -18,12 +20,20 @@ _ASK_SECONDS = 0.25
 def step_down_if_wal_is_lost(cluster: Cluster, answers: Iterable[Report]) -> bool:
     """Whether it did. As a replica it can still share what it has, and be promoted by force."""
     member = cluster.member
-    lost = find_lost_wal(cluster.reporter.report_from_memory(), answers, _recorded_position(cluster))
+    me, answers = cluster.reporter.report_from_memory(), list(answers)
+    stray = None if me.has_led else find_stray_wal(me, answers, lambda position: _own_digest(member, position))
+    lost = stray or find_lost_wal(me, answers, _recorded_position(cluster))
     if lost:
         log.error("%s; it stays closed, and a replica is to take over", lost.reason)
         led_timeline = member.intent.led_timeline or member.sight.timeline
-        member.intend(member.intent.following(None).but(led_timeline=led_timeline, lost_wal=lost.until))
+        intent = member.intent.following(None)
+        member.intend(intent.but(led_timeline=led_timeline, lost_wal=lost.until, has_stray_wal=stray is not None))
     return lost is not None
+
+
+def _own_digest(member: Member, position: int) -> str | None:
+    end = member.sight.wal_end
+    return WalFiles(member.layout.wal, end.history, member.sight.segment_size).digest_before(position) if end else None
 
 
 def _recorded_position(cluster: Cluster) -> Position | None:

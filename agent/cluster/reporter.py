@@ -8,6 +8,7 @@ from agent.member.state import SLOT_PREFIX, Member
 from agent.postgres import data_directory, wal_directory
 from agent.postgres.prepared import is_prepared
 from agent.postgres.sample import Sample
+from agent.postgres.wal_end import WalFiles
 from agent.settings.safety import safety_settings
 from agent.wire.lsn import parse_lsn
 from agent.wire.peer import Holding, Report
@@ -24,6 +25,7 @@ class Reporter:
         self._member = member
         self._known = known
         self._serial = 0
+        self._digested: tuple[object, str | None] = None, None
         self.synchronous_in_force: Callable[[], int] = lambda: member.settings.synchronous_replicas
 
     async def report(self) -> Report:
@@ -87,7 +89,8 @@ class Reporter:
             is_detached=is_detached,
             has_led=sight.written is not None and sight.written[0] == intent.led_timeline,
             lost_wal=member.lost_wal,
-            is_diverged=intent.is_diverged or intent.was_promoted_by_hand or member.has_left_recovery_unasked,
+            is_diverged=intent.is_diverged or intent.has_stray_wal or member.has_left_recovery_unasked,
+            wal_digest=self._wal_digest(sample),
             is_wal_reset=member.has_reset_wal,
             lacks_replicas=bool(
                 sample and sample.is_primary and self._confirming(sample) < member.guidance.synchronous_replicas
@@ -98,6 +101,24 @@ class Reporter:
             else self.synchronous_in_force(),
             safety_settings=self._safety_settings,
         )
+
+    def _wal_digest(self, sample: Sample | None) -> tuple[int, int, str] | None:
+        member = self._member
+        end, place = member.sight.wal_end, member.sight.place
+        if member.intent.role is not Role.REPLICA or (member.guidance.primary and member.sight.is_streaming):
+            return None
+        if end and end.last_record:
+            history, position = end.history, end.last_record + 8
+        elif sample and place:
+            history, position = place.history, sample.replayed
+        else:
+            return None
+        if position <= history.start:
+            return None
+        if self._digested[0] != (history, position):
+            digest = WalFiles(member.layout.wal, history, member.sight.segment_size).digest_before(position)
+            self._digested = (history, position), digest
+        return (history.timeline, position, self._digested[1]) if self._digested[1] else None
 
     def _confirming(self, sample: Sample) -> int:
         return sum(sender["syncState"] in ("sync", "quorum") for sender in sample.senders)

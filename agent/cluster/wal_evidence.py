@@ -4,7 +4,7 @@ A volume's identity says nothing of its age: a snapshot, an old copy or damage b
 it acknowledged. So the end of its WAL is compared with every record of how far it had come.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from agent.wire.lsn import format_lsn
@@ -51,6 +51,23 @@ def find_lost_wal(me: Report, answers: Iterable[Report], recorded: Position | No
         furthest,
         f"the WAL of the former primary {me.name} ends at {_in_words(end_of(me))}, but {words} {_in_words(furthest)}, "
         "so its volume is an old copy or is damaged",
+    )
+
+
+def find_stray_wal(me: Report, answers: Iterable[Report], own_digest: Callable[[int], str | None]) -> LostWal | None:
+    """A copy that was run elsewhere can have as much WAL as the replicas, and yet other WAL than every one of them."""
+    ends = dict(me.forks) | {me.timeline: me.wal_end or 0}
+    matches = {}
+    for other in kin_of(me, answers):
+        timeline, position, digest = other.wal_digest or (0, 0, "")
+        if 0 < position <= ends.get(timeline, 0) and (own := own_digest(position)):
+            matches[other.name] = own == digest
+    if not matches or any(matches.values()):
+        return None
+    return LostWal(
+        (me.timeline, ends[me.timeline] + 1),
+        f"the former primary {me.name} has other WAL than {', '.join(sorted(matches))} at the same position, "
+        "so its volume is a copy that took writes elsewhere, or is damaged",
     )
 
 

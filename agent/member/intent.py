@@ -48,8 +48,8 @@ class Intent(Model):
     """This data was written up to that timeline and position, and came back with less."""
     is_diverged: bool = False
     """This replica has other WAL than its primary on one timeline, and waits for a person."""
-    was_promoted_by_hand: bool = False
-    """This replica left recovery unasked, as by pg_promote(). Its timeline is nobody's successor."""
+    has_stray_wal: bool = False
+    """This data took writes apart from the cluster: it was promoted by hand, or is a copy that was run elsewhere."""
 
     def but(self, **changes: object) -> "Intent":
         return self.model_copy(update=changes)
@@ -61,7 +61,7 @@ class Intent(Model):
         lineage = dict(sorted((self.lineage | {timeline: mark}).items())[-_LINEAGE_KEPT:])
         reserved = max(self.reserved, Reservation(timeline=timeline, by=name), key=lambda held: held.timeline)
         leading = self.but(role=Role.PRIMARY, upstream=None, led_timeline=timeline, lineage=lineage, reserved=reserved)
-        return leading.but(lost_wal=None, is_diverged=False, was_promoted_by_hand=False)
+        return leading.but(lost_wal=None, is_diverged=False, has_stray_wal=False)
 
     @property
     def wants_writes(self) -> bool:

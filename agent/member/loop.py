@@ -162,8 +162,8 @@ class Loop:
             member.beyond_repair = None
             return Data.OURS
         is_past_fork = fork_passed(place.history, place.replayed, primary) is not None
-        if intent.was_promoted_by_hand:
-            member.beyond_repair = "it was promoted by hand, beside the primary"
+        if intent.has_stray_wal:
+            member.beyond_repair = "it took writes apart from the cluster"
         elif clashes(place.history, intent.lineage, primary):
             member.beyond_repair = f"two promotions made different timelines of one number ({place.history.timeline})"
         elif is_past_fork and self._server() is Server.RECOVERING and member.has_asked_for_wal:

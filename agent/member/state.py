@@ -279,7 +279,7 @@ class Member:
     @property
     def has_left_recovery_unasked(self) -> bool:
         """PostgreSQL removes standby.signal before its new timeline shows anywhere."""
-        if self.started_as is not Role.REPLICA or not self.postmaster.is_alive or self.sight.is_streaming:
+        if self.started_as is not Role.REPLICA or not self.postmaster.child:
             return False
         return self.sight.was_primary or (self.sight.control is not None and not is_standby(self.layout.pgdata))
 
@@ -292,7 +292,7 @@ class Member:
         lost, place = self.intent.lost_wal, self.sight.place
         if not lost or not place or not self.intent.led_timeline:
             return None
-        sample = self.sight.sample
+        sample = None if self.intent.has_stray_wal else self.sight.sample
         return None if sample and place.history.timeline >= lost[0] and sample.position >= lost[1] else lost
 
     def note_start(self, role: Role) -> None:
@@ -321,4 +321,5 @@ class Member:
             is_following=is_following,
             may_fetch=is_replica and not is_changing,
             upstream_last_archived=primary.last_archived if primary else None,
+            has_stray_wal=self.intent.has_stray_wal or self.has_left_recovery_unasked,
         )

@@ -112,7 +112,7 @@ class Watch:
         member = self._member
         member.postmaster.begin_stop()
         log.error("stopping PostgreSQL, which was promoted by hand and would be a second writer; use `pgpod promote`")
-        member.intend(member.intent.but(was_promoted_by_hand=True))
+        member.intend(member.intent.but(has_stray_wal=True))
 
     def _keeps_commits_waiting(self) -> bool:
         """A standby connects anew only once it has replayed all that it has, so held replay can stop every commit."""

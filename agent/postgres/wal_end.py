@@ -6,6 +6,7 @@ Rejected: letting PostgreSQL recover first. It would write a checkpoint at the e
 lacks WAL would then differ from its replicas on one timeline, which no rewind can mend.
 """
 
+import hashlib
 import os
 import re
 import struct
@@ -70,6 +71,14 @@ class WalFiles:
             length = min(missing, _PAGE - position % _PAGE)
             header, position = header + self._read(position, length).ljust(length, b"\0"), position + length
         return header
+
+    def digest_before(self, position: int) -> str | None:
+        """Of the page's WAL up to there; None if it is not on disk. What follows a WAL switch differs among members."""
+        start = (position - 1) // _PAGE * _PAGE
+        if position % self.segment_size == 0 or not self._has_page(start):
+            return None
+        start = self._past_page_header(start)
+        return hashlib.sha256(self._read(start, position - start)).hexdigest()[:16] if position > start else None
 
     def end_after(self, record: int, *, is_zero_filled: bool) -> WalEnd:
         """`record` is the last complete one. A primary fills a page with zeros; a standby leaves what was there."""

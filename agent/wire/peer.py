@@ -82,6 +82,8 @@ class Report(Model):
     """Where the WAL on its disk ends, replayed or not. 0 while it cannot tell; None if it never can."""
     wal_end_timeline: int = 0
     """Above `timeline` on a standby that has restarted, and has yet to replay its way back to that one."""
+    wal_digest: tuple[int, int, str] | None = None
+    """Of a replica without a primary: a timeline, a position, and a digest of its WAL just before that."""
     is_wal_reset: bool = False
     """pg_resetwal has discarded its WAL, so `wal_end` says nothing of what it has."""
     is_detached: bool = False

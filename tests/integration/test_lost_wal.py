@@ -119,7 +119,8 @@ def test_a_replica_with_commits_that_its_primary_lacks_keeps_them_and_waits(clus
 
 
 def test_neither_a_promotion_nor_a_reset_of_wal_by_hand_costs_a_commit(cluster):
-    a, b = cluster.form(2, **SYNCHRONOUS)
+    archive = cluster.root / "archive"
+    a, b = cluster.form(2, **SYNCHRONOUS, PGPOD_ARCHIVE=archive)
     checker = Checker(cluster, a, [a])
     b.sql("select pg_promote(false)")
     until(lambda: list(b.state.glob("set-aside/data-*")), "b sets its data aside")
@@ -134,6 +135,29 @@ def test_neither_a_promotion_nor_a_reset_of_wal_by_hand_costs_a_commit(cluster):
     a.start()
     assert cluster.settle() is b and never_opened(a, logged) and list(a.state.glob("set-aside/data-*"))
     assert not checker.lost(b)
+    b.sql("select pg_switch_wal()")
+    b.wait_for(archiveState="ok", readyWalFiles=0)
+    assert [path.name.partition(".")[0] for path in archive.glob("*/wal/*.history*")] == [
+        f"{b.status()['timeLineID']:08X}"
+    ]
+
+
+def test_a_copy_that_took_writes_elsewhere_does_not_open_although_it_has_more_wal(cluster):
+    a, b = cluster.form(2, **SYNCHRONOUS)
+    checker = Checker(cluster, a)
+    copy = cluster.add("copy", PGPOD_SYNCHRONOUS_REPLICAS=0)
+    with a.frozen(postgres=True):
+        subprocess.run(["cp", "-a", a.pgdata, copy.directory], check=True)
+    commit_some(checker, a)
+    a.kill()
+    copy.start().wait_ready().sql("create table only_on_the_copy as select generate_series(1, 5000) as n")
+    copy.stop()
+    shutil.rmtree(a.pgdata)
+    copy.pgdata.rename(a.pgdata)
+    logged = len(a.logs())
+    a.start()
+    assert cluster.settle() is b and never_opened(a, logged) and list(a.state.glob("set-aside/data-*"))
+    checker.verify(b)
 
 
 def test_an_emptied_or_read_only_volume_costs_the_role_and_no_commit(cluster, namespace):
