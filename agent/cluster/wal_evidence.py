@@ -60,7 +60,9 @@ def find_stray_wal(me: Report, answers: Iterable[Report], own_digest: Callable[[
     matches = {}
     for other in kin_of(me, answers):
         timeline, position, digest = other.wal_digest or (0, 0, "")
-        if 0 < position <= ends.get(timeline, 0) and (own := own_digest(position)):
+        # Two promotions that took one timeline number differ too; the later of those wins.
+        marks = {me.lineage.get(timeline), other.lineage.get(timeline)} - {None}
+        if len(marks) < 2 and 0 < position <= ends.get(timeline, 0) and (own := own_digest(position)):
             matches[other.name] = own == digest
     if not matches or any(matches.values()):
         return None

@@ -27,7 +27,8 @@ _OFFICIAL_FILE_TWINS = (
     "POSTGRES_HOST_AUTH_METHOD",
 )
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT_\d+_(TCP|UDP|SCTP)(_.+)?)", re.DOTALL)
-_MOST_ENTRIES = 10_000
+# PostgreSQL takes many seconds to load 10,000 parameters, and answers nobody meanwhile.
+_MOST_ENTRIES = {"parameters": 1000, "pg_hba": 10_000}
 _MOST_CHARACTERS = 1 << 20
 _ARGUMENTS_WITH_A_SETTING = {
     "port": "pgport",
@@ -115,8 +116,8 @@ def _check_sizes(settings: Settings) -> None:
     """These are written out again at each change of role, which must stay quick."""
     lines = {"parameters": [name + value for name, value in settings.parameters.items()], "pg_hba": settings.pg_hba}
     for key, texts in lines.items():
-        if len(texts) > _MOST_ENTRIES or sum(map(len, texts)) > _MOST_CHARACTERS:
-            raise BadSettings(f"{key} has over {_MOST_ENTRIES:,} entries or 1 MiB of text; shorten it")
+        if len(texts) > _MOST_ENTRIES[key] or sum(map(len, texts)) > _MOST_CHARACTERS:
+            raise BadSettings(f"{key} has over {_MOST_ENTRIES[key]:,} entries or 1 MiB of text; shorten it")
 
 
 def _suggest(name: str, known: Iterable[str]) -> str:

@@ -120,6 +120,9 @@ def test_yaml_is_given_up_at_its_limit(text):
         pytest.param(f"? {'x' * MEGABYTE}\n: y", "a key is over", id="long key"),
         pytest.param("token: *hunter2", "quote it", id="no anchor"),
         pytest.param(f"pg_hba: [{'host all all all reject,' * 10_001}]", "10,000 entries", id="many lines"),
+        pytest.param(
+            "parameters:\n" + "".join(f"  a.b{n}: x\n" for n in range(1001)), "1,000 entries", id="many values"
+        ),
         pytest.param(f"parameters: {{a.b: {'x' * MEGABYTE}}}", "1 MiB", id="long value"),
         pytest.param(f"pg_hba: [{'key' * 100_000}]", "pg_hba in", id="long bad line"),
     ],

@@ -8,7 +8,7 @@ from agent.cluster.choose import Terms, check_completeness, check_witnesses, cho
 from agent.cluster.opening import why_namesake_may_write
 from agent.cluster.quorum import wanted_members
 from agent.cluster.synchronous import agreed_replicas, differing_settings
-from agent.cluster.wal_evidence import find_lost_wal, unheard_replicas
+from agent.cluster.wal_evidence import find_lost_wal, find_stray_wal, unheard_replicas
 from agent.control.lease import LeaseRecord
 from agent.member.progress import judge_primary
 from agent.wire.errors import Refusal
@@ -47,6 +47,17 @@ def test_wal_is_lost_when_the_record_or_any_replica_is_further_on():
     assert find_lost_wal(closed(100, timeline=2), [not_back_on_its_timeline], None).until == (2, 108)
     strangers = [standby("x", 500, system_id="8"), standby("b", 500, is_diverged=True)]
     assert find_lost_wal(closed(100), strangers, None) is None
+
+
+def test_wal_is_stray_only_when_every_replica_that_can_be_compared_has_other_wal():
+    def is_stray(*digests, **fields):
+        others = [standby(name, 90, wal_digest=digest, **fields) for name, digest in zip("bc", digests, strict=False)]
+        return find_stray_wal(closed(100, lineage={1: "m"}), others, lambda _: "own") is not None
+
+    assert is_stray((1, 90, "other")) and is_stray((1, 90, "other"), None)
+    assert not is_stray((1, 90, "other"), (1, 80, "own")) and not is_stray(None)
+    assert not is_stray((1, 101, "other")) and not is_stray((2, 90, "other"))
+    assert not is_stray((1, 90, "other"), lineage={1: "another promotion"})
 
 
 def test_a_former_primary_hears_every_replica_that_may_alone_have_a_commit():
