@@ -158,3 +158,10 @@ groups:
         annotations:
           summary: "Some metrics of {{ $labels.instance }} cannot be collected."
           runbook: docs/runbook.md#pgpodmetricsincomplete
+      - alert: PgpodWarning
+        expr: pgpod_warnings > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has had the warning {{ $labels.code }} for an hour."
+          runbook: docs/runbook.md#pgpodwarning

@@ -309,3 +309,16 @@ tests:
             exp_annotations:
               summary: Some metrics of bad-0 cannot be collected.
               runbook: docs/runbook.md#pgpodmetricsincomplete
+  - name: PgpodWarning
+    interval: 1m
+    input_series:
+      - {series: 'pgpod_warnings{namespace="db", pgpod_cluster="bad", instance="bad-0", code="settings_differ"}', values: 1x70}
+      - {series: 'pgpod_warnings{namespace="db", pgpod_cluster="good", instance="good-0", code="settings_differ"}', values: 1x20 0x50}
+    alert_rule_test:
+      - eval_time: 70m
+        alertname: PgpodWarning
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, pgpod_cluster: bad, instance: bad-0, code: settings_differ}
+            exp_annotations:
+              summary: bad-0 has had the warning settings_differ for an hour.
+              runbook: docs/runbook.md#pgpodwarning
