@@ -13,6 +13,7 @@ from agent.archive.backup_stream import BASE, BackupStream, linked_configuration
 from agent.archive.repository import LINKED, Repository
 from agent.archive.store import OUTAGE_SECONDS
 from agent.archive.threads import Threads
+from agent.postgres import tablespaces
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
 from agent.postgres.session import Session, settings_databases
@@ -101,10 +102,12 @@ class BackupTaker:
 
         def store() -> dict[str, StoredTar]:
             with closing(stream):
+                tablespaces.check_present(layout.pgdata, "the backup would be incomplete")
                 stored = {
                     part.name: repository.put_tar(backup_id, part.name, tar, part.expected_bytes)
                     for part, tar in stream.tars()
                 }
+            tablespaces.check_present(layout.pgdata, "the backup would be incomplete")
             if linked := list(linked_configuration(layout.pgdata)):
                 stored[LINKED] = repository.put_tar(backup_id, LINKED, linked, 0)
             return stored

@@ -4,7 +4,7 @@ from agent.cluster.claim import assume_role
 from agent.cluster.context import Cluster
 from agent.cluster.operations import Result, Run
 from agent.cluster.promises import knows_of_another_primary
-from agent.cluster.promotion import until_primary
+from agent.cluster.promotion import check_tablespaces, until_primary
 from agent.cluster.slots import Slots
 from agent.cluster.wal_comparison import WalComparison
 from agent.member.upkeep import Upkeep
@@ -148,6 +148,7 @@ class Answers:
         member = cluster.member
         run.accept()
         run.step("replay")
+        await check_tablespaces(member)
 
         async def has_last_checkpoint() -> bool:
             sample = await member.sight.look()

@@ -13,6 +13,7 @@ from agent.cluster.peers import ASK_SECONDS, Round
 from agent.cluster.reopening import step_down_if_wal_is_lost
 from agent.cluster.wal_evidence import unheard_replicas
 from agent.member.state import Member
+from agent.postgres import tablespaces
 from agent.wire.errors import Code, Refusal, Trouble
 from agent.wire.operations import PromoteRequest
 from agent.wire.status import Role
@@ -25,11 +26,18 @@ _OPENING_SECONDS = 3
 async def promote(cluster: Cluster, request: PromoteRequest, run: Run) -> Result:
     member = cluster.member
     if not member.may_write or not member.intent.wants_writes:
+        await check_tablespaces(member)
         await _claim_until_decided(cluster, request, run)
     run.accept()
     run.step("promote")
     await until_primary(member)
     return {"primary": member.settings.own_address, "timeLineID": member.sight.timeline}
+
+
+async def check_tablespaces(member: Member) -> None:
+    """Before the role changes, since afterwards the refusal would leave the cluster with no primary."""
+    if problem := await asyncio.to_thread(tablespaces.problem, member.layout.pgdata):
+        raise Refusal(Code.NOT_READY, f"{member.settings.name} cannot be the primary: {problem}")
 
 
 async def _claim_until_decided(cluster: Cluster, request: PromoteRequest, run: Run) -> None:

@@ -6,17 +6,21 @@ from pathlib import Path
 
 from agent.archive.keeper import SLOT as ARCHIVE_SLOT
 from agent.member.state import SLOT_PREFIX, Member
-from agent.postgres import foreign_files, locations
+from agent.postgres import foreign_files, locations, tablespaces
 from agent.system.waiting import Chore
+from agent.wire.status import Role
 from agent.wire.warnings import StatusWarning, WarningCode
 
 _INTERVAL_SECONDS = 10
+# DROP TABLESPACE removes the directory a moment before the link.
+_SECOND_LOOK_SECONDS = 1
 
 
 class Inspection:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._unreadable: list[Path] = []
+        self._lost_tablespace: str | None = None
         self.chore = Chore("inspecting the data directory", self._inspect, _INTERVAL_SECONDS)
         member.changed.on_difference(lambda: member.sight.sample is not None, self.chore.wake)
         member.warnings.add_source(lambda: member.config.warnings)
@@ -25,7 +29,20 @@ class Inspection:
     async def _inspect(self) -> None:
         # With the server down, a step may be moving or rewinding what this would write into.
         if self._member.postmaster.is_ready:
+            await self._look_at_tablespaces()
+        if self._member.postmaster.is_ready:
             await asyncio.to_thread(self._look_at_disk)
+
+    async def _look_at_tablespaces(self) -> None:
+        member = self._member
+        if problem := await asyncio.to_thread(tablespaces.problem, member.layout.pgdata):
+            await asyncio.sleep(_SECOND_LOOK_SECONDS)
+            problem = await asyncio.to_thread(tablespaces.problem, member.layout.pgdata)
+        self._lost_tablespace = problem
+        if problem and member.started_as is Role.REPLICA:
+            # It must not be chosen as the primary. The start is then refused, with the reason.
+            member.wants_restart = True
+            member.changed.ring()
 
     def _look_at_disk(self) -> None:
         layout = self._member.layout
@@ -37,6 +54,8 @@ class Inspection:
         member = self._member
         if not (sample := member.sight.sample):
             return
+        if self._lost_tablespace:
+            yield StatusWarning(code=WarningCode.TABLESPACE_MISSING, message=self._lost_tablespace)
         if self._unreadable:
             yield StatusWarning(
                 code=WarningCode.UNREADABLE_FILE,

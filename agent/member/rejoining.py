@@ -23,6 +23,7 @@ from agent.postgres.layout import Layout
 from agent.postgres.primary_connection import PrimaryConnection, open_primary
 from agent.postgres.rewind_relay import RewindRelay
 from agent.postgres.session import SqlError
+from agent.postgres.tablespaces import missing as missing_tablespaces
 from agent.postgres.timelines import History, history_name
 from agent.system.files import copy_durably, rename_durably, write_atomically
 from agent.system.waiting import finish_in_thread
@@ -100,6 +101,8 @@ async def clone(member: Member, join: Join) -> None:
     control = await finish_in_thread(lambda: read_control_file(layout.staging))
     if not control or control.system_id != reply.system_id:
         raise Trouble(f"{source.endpoints[0]} is not the PostgreSQL of {source.address}; check its PGPOD_PG_ADDRESS")
+    if reply.links is not None:
+        await finish_in_thread(lambda: _unlink_later_tablespaces(layout.staging, tablespaces))
     if reply.links != {}:
         mirror = partial(linked_files.mirror_links, layout=layout, clone=layout.staging, links=reply.links)
         await _ask_primary(member, source, reply, mirror)
@@ -164,6 +167,13 @@ def _stage_locations(member: Member, reply: JoinReply, tablespaces: list[Path]) 
         old, new = (str(path).replace("=", r"\=") for path in (location, staged))
         options.append(f"--tablespace-mapping={old}={new}")
     return options
+
+
+def _unlink_later_tablespaces(clone: Path, staged: list[Path]) -> None:
+    """One that was created during the copy came as a bare link, and would pass for lost. Replay creates it."""
+    for link, directory in missing_tablespaces(clone).items():
+        if not any(directory.is_relative_to(location) for location in staged):
+            link.unlink()
 
 
 def _finish_copy(member: Member, data: Path, reply: JoinReply) -> None:

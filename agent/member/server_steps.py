@@ -8,7 +8,7 @@ from contextlib import suppress
 from agent.member.replay import free_replay
 from agent.member.reserve import spend_reserve
 from agent.member.state import Member
-from agent.postgres import wal_directory, wal_end
+from agent.postgres import tablespaces, wal_directory, wal_end
 from agent.postgres.data_directory import mark_as_standby
 from agent.postgres.postmaster import Patience
 from agent.postgres.session import SqlError
@@ -63,6 +63,7 @@ async def start_standby(member: Member) -> None:
 async def _start(member: Member, role: Role) -> None:
     if not member.activity or member.activity[0] not in (Phase.DEMOTING, Phase.RESTARTING, Phase.PROMOTING):
         member.announce(Phase.STARTING, f"PostgreSQL is starting as a {role}, and recovers first if it must")
+    await finish_in_thread(lambda: tablespaces.check_present(member.layout.pgdata, "PostgreSQL is not started"))
     await finish_in_thread(member.postmaster.prepare_start)
     spend_reserve(member)
     if role is Role.PRIMARY and not member.has_consent:
@@ -134,6 +135,12 @@ def _note_crash(member: Member) -> None:
 async def promote(member: Member) -> None:
     member.announce(Phase.PROMOTING, "PostgreSQL is ending recovery")
     sight, postmaster = member.sight, member.postmaster
+    try:
+        await finish_in_thread(lambda: tablespaces.check_present(member.layout.pgdata, "it is not promoted"))
+    except Trouble:
+        # A member whose server is down is no candidate, so another gets its turn.
+        postmaster.begin_stop()
+        raise
     if not sight.sample:
         await sight.look()
     place = sight.place

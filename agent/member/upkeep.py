@@ -5,7 +5,7 @@ import asyncio
 from agent.member.inspection import Inspection
 from agent.member.reserve import keep_reserve
 from agent.member.state import Member
-from agent.postgres import foreign_files, locations
+from agent.postgres import foreign_files, locations, tablespaces
 from agent.postgres.passwords import make_verifier, matches
 from agent.postgres.roles import keep_password, keep_roles
 from agent.postgres.session import USUAL_DATABASE
@@ -65,6 +65,7 @@ class Upkeep:
         """Refuses where the copy would fail, since a rewind that fails half-way ruins the other member's data."""
         member = self._member
         layout = member.layout
+        await asyncio.to_thread(tablespaces.check_present, layout.pgdata, f"{member.settings.name} cannot be copied")
         await asyncio.to_thread(locations.remove_closed_lost_and_found, layout)
         if closed := await asyncio.to_thread(foreign_files.unreadable, layout):
             raise Trouble(

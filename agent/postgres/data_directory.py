@@ -79,6 +79,7 @@ def move_out(layout: Layout) -> None:
     if entries(layout.pgdata):
         for location in locations.in_use(layout).values():
             locations.check_not_shared(layout, location)
+            locations.check_not_served(location)
         write_atomically(layout.state / _LEAVING_AS, locations.new_copy_name().encode(), layout.account)
         layout.account.make_directory(layout.state / _LEAVING)
         sync_path(layout.state)

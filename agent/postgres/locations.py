@@ -25,6 +25,7 @@ from agent.postgres.layout import STATE_INSIDE_DATA, Layout
 from agent.postgres.timelines import SEGMENT_NAME
 from agent.settings.values import format_size
 from agent.system.files import copy_durably, free_bytes, rename_durably, sync_path, tree_bytes, write_atomically
+from agent.system.processes import server_using
 from agent.wire.errors import Trouble
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ def stage_wal(layout: Layout, system_id: str | None = None, *, may_set_aside: bo
             f"PGDATA is empty, but the WAL directory {location} holds {left[0].name}, so a cluster has been here; "
             "mount its data volume, or move those files away to start afresh"
         )
-    is_abandoned = bool(left and system_id) and wal_system_id(location) == system_id and not _is_served(location)
+    is_abandoned = bool(left and system_id) and wal_system_id(location) == system_id
     return _stage(layout, location, left, is_abandoned=is_abandoned)
 
 
@@ -110,6 +111,8 @@ def stage_tablespace(layout: Layout, location: Path, major: int) -> Path:
 def _stage(layout: Layout, location: Path, left: list[Path], *, is_abandoned: bool) -> Path:
     area = work_area(layout, location)
     check_not_shared(layout, location)
+    if left:
+        check_not_served(location)
     if left and not is_abandoned and not _users(area):
         raise Trouble(
             f"{location} holds {left[0].name}, which is not known to be this member's; give each member a volume of "
@@ -139,13 +142,13 @@ def wal_system_id(location: Path) -> str | None:
     return None
 
 
-def _is_served(wal: Path) -> bool:
-    """Whether a server on this machine has it as its pg_wal."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError):
-            if wal.samefile(f"/proc/{pid}/cwd/pg_wal"):
-                return True
-    return False
+def check_not_served(location: Path) -> None:
+    """While this member's server is down. Names prove nothing, since a copy or a restore may have its source's."""
+    if pid := server_using(location):
+        raise Trouble(
+            f"{location} is used by a running PostgreSQL (process {pid}); give this member a volume of its own at "
+            "that path, or another path"
+        )
 
 
 def _own_marker(layout: Layout) -> str:

@@ -40,6 +40,7 @@ def relink_remounted(layout: Layout) -> None:
         control = read_control_file(layout.pgdata)
         if control and locations.wal_system_id(layout.wal_dir) == control.system_id:
             locations.check_not_shared(layout, layout.wal_dir)
+            locations.check_not_served(layout.wal_dir)
             locations.point_link(layout, layout.wal, layout.wal_dir)
 
 

@@ -1,7 +1,7 @@
 """Finds a server's processes in /proc, which needs neither SQL nor a postmaster that still answers."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,9 +12,32 @@ def server_processes(pgdata: Path) -> dict[int, str]:
     for entry in os.listdir("/proc"):
         if entry.isdigit():
             with suppress(OSError):
-                if _read(entry, "comm") in ("postgres\n", "postmaster\n") and _works_in(entry, pgdata):
+                if _is_postgres(entry) and _works_in(entry, pgdata):
                     found[int(entry)] = _read(entry, "cmdline").replace("\0", " ")
     return found
+
+
+def _is_postgres(pid: str) -> bool:
+    return _read(pid, "comm") in ("postgres\n", "postmaster\n")
+
+
+def server_using(location: Path) -> int | None:
+    """A PostgreSQL process, among those that can be seen from here, that has its WAL or a tablespace there."""
+    for pid in sorted(int(entry) for entry in os.listdir("/proc") if entry.isdigit()):
+        with suppress(OSError):
+            for place in _locations_of(pid) if _is_postgres(str(pid)) else ():
+                with suppress(OSError):
+                    if place.samefile(location):
+                        return pid
+    return None
+
+
+def _locations_of(pid: int) -> Iterator[Path]:
+    """Through the process's own root, since it may have another volume mounted at the same path."""
+    data = Path(f"/proc/{pid}/cwd")
+    for path in (data / "pg_wal", *data.glob("pg_tblspc/*")):
+        is_absolute_link = path.is_symlink() and path.readlink().is_absolute()
+        yield Path(f"/proc/{pid}/root{path.readlink()}") if is_absolute_link else path
 
 
 def _works_in(pid: str, pgdata: Path) -> bool:

@@ -19,6 +19,8 @@ class WarningCode(StrEnum):
     DELAYED_CANDIDATE = "delayed_candidate"
     INACTIVE_SLOT = "inactive_slot"
     PARAMETER_OVERRIDDEN = "parameter_overridden"
+    SUBSCRIPTION_DISABLED = "subscription_disabled"
+    TABLESPACE_MISSING = "tablespace_missing"
     UNREADABLE_FILE = "unreadable_file"
 
 

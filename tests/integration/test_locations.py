@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.harness.archive import SMALL_SEGMENTS
+from tests.harness.archive import SMALL_SEGMENTS, archive_status, archiving, first_backup
 from tests.harness.lived_in import give_own_volume, make_directory, writes_that_are_lost
 from tests.harness.waiting import until
 
@@ -65,3 +65,28 @@ def test_a_replica_s_volumes_outlast_reinit_a_rewind_and_the_loss_of_its_data_vo
     b.post("/pg/reinit", {"discard": True}).ok()
     assert cluster.settle() is a and segments(volumes[b][0])
     assert not [path for own in volumes[b] for path in own.glob("pgsql_tmp.pgpod/d*")]
+
+
+def test_a_blank_tablespace_volume_is_never_served_or_passed_on(cluster):
+    space = cluster.root / "space"
+    a, b = cluster.plan(2, **archiving(cluster.root / "archive"))
+    volumes = {member: give_own_volume(member, space) for member in (a, b)}
+    cluster.launch([a, b])
+    first_backup(a)
+    a.sql(f"create tablespace fast location '{space}'")
+    a.sql("create table t tablespace fast as select 1 as n")
+    until(lambda: b.value("select to_regclass('t')"), "the table arrives")
+    (files_a,), (files_b,) = (list(volumes[member].glob("PG_*")) for member in (a, b))
+
+    b.post("/pg/fence").ok()
+    files_b.rename(b.directory / "away")
+    b.post("/pg/unfence")
+    assert str(space / files_b.name) in b.wait_for(phase="failed", isPodReady=False)["reason"]
+    assert a.post("/cluster/switchover").status == 409
+
+    files_a.rename(a.directory / "away")
+    assert a.post("/pg/backup").status != 200 and "lost its files" in archive_status(a)["lastBackupError"]
+    assert b.post("/pg/reinit?wait=0s").status == 202
+    b.wait_for(reason=lambda reason: "a cannot be copied" in (reason or ""))
+    (a.directory / "away").rename(files_a)
+    assert cluster.settle() is a and b.value("select n from t") == 1
