@@ -14,9 +14,10 @@ from agent.member.intent import Intent
 from agent.member.state import Member, stored_intent
 from agent.postgres import access, locations, script_links, wal_move
 from agent.postgres.control_file import read_control_file
-from agent.postgres.data_directory import major_version
+from agent.postgres.data_directory import is_standby, major_version
 from agent.postgres.layout import Layout
 from agent.postgres.preflight import check_place
+from agent.postgres.prepared import is_prepared
 from agent.postgres.programs import Programs, find_programs
 from agent.settings.load import Source
 from agent.settings.model import SECRETS, Settings, variable_name
@@ -27,6 +28,7 @@ from agent.system.log import keep_out_of_logs
 from agent.system.processes import server_processes
 from agent.system.tls import Certificates
 from agent.wire.errors import BadSettings, Trouble
+from agent.wire.status import Role
 
 # libpq would obey these in the agent's own connections, and in those of the programs it runs.
 _LIBPQ_VARIABLES = (
@@ -137,3 +139,8 @@ def match_intent_to_data(member: Member) -> None:
     if not intent.volume or (system_id and intent.system_id not in (None, system_id) and not intent.reinit):
         fresh = Intent(volume=uuid.uuid4().hex[:12], is_fenced=intent.is_fenced)
         member.intend(fresh)
+    # A primary's own data never has a backup label, so an outside tool has restored this one to be a standby.
+    pgdata = member.layout.pgdata
+    is_restored_standby = is_standby(pgdata) and (pgdata / "backup_label").exists() and not is_prepared(pgdata)
+    if member.intent.role is Role.PRIMARY and is_restored_standby:
+        member.intend(member.intent.following(None).but(led_timeline=0))

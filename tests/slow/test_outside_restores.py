@@ -82,6 +82,18 @@ def test_a_target_that_is_not_reached_or_not_to_be_opened(cluster):
     assert notes(member.wait_ready()) == ["1"]
 
 
+def test_a_former_primary_that_is_restored_as_a_standby_replays_the_archive_and_stays_one(cluster):
+    member = cluster.add("a", **SMALL_SEGMENTS)
+    use_pgbackrest(cluster.root, [member])
+    with_a_backup(member.start().wait_ready())
+    member.stop()
+    restore_with_pgbackrest(member, "--type=standby")
+    member.start().wait_for(intendedRole="replica", reason=lambda reason: "promote it" in (reason or ""))
+    until(lambda: notes(member) == ["1", "2"], "it replays the archive")
+    member.post("/pg/promote").ok()
+    write(member, "3")
+
+
 def test_a_server_that_is_killed_as_its_recovery_ends_still_opens_at_the_target(cluster):
     member = cluster.add("a", **SMALL_SEGMENTS)
     repository = use_pgbackrest(cluster.root, [member])
