@@ -18,6 +18,7 @@ import psycopg
 from psycopg import pq
 
 from agent.archive.store import CHUNK
+from agent.postgres import own_configuration
 from agent.wire.errors import Trouble
 
 BASE = "base"
@@ -181,14 +182,14 @@ def _message_of(result: "pq.abc.PGresult") -> str:
 
 
 def linked_configuration(pgdata: Path) -> Iterator[bytes]:
-    """A tar file with the content of the `.conf` files that are linked into PGDATA, which the server leaves out."""
-    paths = sorted(path for pattern in ("*.conf", "*/*.conf") for path in pgdata.glob(pattern))
-    linked = [path for path in paths if path.resolve() != path and path.is_file() and os.access(path, os.R_OK)]
-    for path in sorted({*linked, *(path.parent for path in linked)} - {pgdata}):
+    """A tar file with the content of the configuration that is linked into PGDATA, which the server leaves out."""
+    paths = own_configuration.paths(pgdata, with_keys=False)
+    linked = [path for path in paths if path.resolve() != path and os.access(path, os.R_OK)]
+    for path in linked:
         entry = tarfile.TarInfo(str(path.relative_to(pgdata)))
-        content = path.read_bytes() if path in linked else b""
+        content = path.read_bytes() if path.is_file() else b""
         entry.size, entry.mtime = len(content), int(time.time())
-        entry.type, entry.mode = (tarfile.REGTYPE, 0o600) if path in linked else (tarfile.DIRTYPE, 0o700)
+        entry.type, entry.mode = (tarfile.DIRTYPE, 0o700) if path.is_dir() else (tarfile.REGTYPE, 0o600)
         yield entry.tobuf() + content + bytes(-entry.size % tarfile.BLOCKSIZE)
     if linked:
         yield _END_OF_TAR

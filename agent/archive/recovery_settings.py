@@ -40,8 +40,12 @@ class DataSettings:
 
     async def configured(self, name: str) -> str | None:
         """As its own files have it; None if PostgreSQL cannot read them here."""
-        finished = await self._children.run([self._programs / "postgres", "-D", self._data, "-C", name], timeout=30)
-        return None if finished.code else finished.output.strip().rpartition("\n")[2]
+        argv: list[str | Path] = [self._programs / "postgres", "-D", self._data, "-C", name]
+        # Apart from its log, which has a line for each file that `include_if_exists` passes over.
+        with open(os.memfd_create("value"), "rb") as value:
+            finished = await self._children.run(argv, timeout=30, stdout=value.fileno())
+            value.seek(0)
+            return None if finished.code else os.fsdecode(value.read()).strip()
 
     def _origins(self) -> int:
         with suppress(FileNotFoundError):

@@ -16,7 +16,15 @@ from agent.member.divergence import fork_passed
 from agent.member.guidance import Source
 from agent.member.room import shortage_for_clone
 from agent.member.state import Member, slot_name
-from agent.postgres import access, data_directory, foreign_files, linked_files, locations, wal_directory
+from agent.postgres import (
+    access,
+    data_directory,
+    foreign_files,
+    linked_files,
+    locations,
+    own_configuration,
+    wal_directory,
+)
 from agent.postgres.conf_text import assignments
 from agent.postgres.control_file import read_control_file
 from agent.postgres.layout import Layout
@@ -106,7 +114,7 @@ async def clone(member: Member, join: Join) -> None:
     if reply.links != {}:
         mirror = partial(linked_files.mirror_links, layout=layout, clone=layout.staging, links=reply.links)
         await _ask_primary(member, source, reply, mirror)
-    await finish_in_thread(lambda: _finish_copy(member, layout.staging, reply))
+    await finish_in_thread(lambda: _finish_clone(layout, reply))
     await _record(member, system_id=reply.system_id, lineage=reply.lineage, led_timeline=0)
     member.has_caught_up, member.beyond_repair = False, None
     await finish_in_thread(lambda: data_directory.move_in(layout))
@@ -176,10 +184,10 @@ def _unlink_later_tablespaces(clone: Path, staged: list[Path]) -> None:
             link.unlink()
 
 
-def _finish_copy(member: Member, data: Path, reply: JoinReply) -> None:
+def _finish_clone(layout: Layout, reply: JoinReply) -> None:
     if reply.always_has_closing_rule:
-        access.inherit_closing_rule(member.layout, data)
-    data_directory.mark_as_standby(member.layout, data)
+        access.inherit_closing_rule(layout, layout.staging)
+    data_directory.mark_as_standby(layout, layout.staging)
 
 
 async def rewind(member: Member, join: Join) -> None:
@@ -196,7 +204,7 @@ async def rewind(member: Member, join: Join) -> None:
     await _run_pg_rewind(member, source, reply)
     if member.beyond_repair:
         return
-    await finish_in_thread(lambda: _finish_copy(member, member.layout.pgdata, reply))
+    await finish_in_thread(lambda: data_directory.mark_as_standby(member.layout, member.layout.pgdata))
     await _record(member, is_rewinding=False, lineage=reply.lineage, led_timeline=0)
     member.sight.forget_data()
     place = member.sight.place
@@ -209,6 +217,7 @@ def _clear_way_for_rewind(layout: Layout) -> dict[str, str]:
     layout.pgdata.chmod(0o700)
     locations.shelter_from_rewind(layout)
     locations.remove_closed_lost_and_found(layout)
+    own_configuration.save(layout)
     foreign_files.make_way_for_rewind(layout)
     return foreign_files.links(layout.pgdata)
 
@@ -247,12 +256,13 @@ async def _run_pg_rewind(member: Member, source: Source, reply: JoinReply) -> No
         RewindRelay(primary, layout) as relay,
         watching_source(primary.silent_seconds, partial(source_is_working, conninfo, reply.database), give_up),
     ):
-        links = await finish_in_thread(lambda: _clear_way_for_rewind(layout))
         argv += ["--source-server", relay.conninfo]
         try:
+            links = await finish_in_thread(lambda: _clear_way_for_rewind(layout))
             await _record(member, is_rewinding=True)
-        except Trouble:
+        except Exception:
             member.intend(member.intent.but(is_rewinding=False))
+            await finish_in_thread(lambda: own_configuration.forget(layout))
             raise
         try:
             await finish_in_thread(lambda: _configure_for_rewind(layout, links, restore_command))
@@ -261,6 +271,7 @@ async def _run_pg_rewind(member: Member, source: Source, reply: JoinReply) -> No
             )
         finally:
             await finish_in_thread(lambda: linked_files.restore_links(layout, links))
+            await finish_in_thread(lambda: own_configuration.put_back(layout))
     if finished.code == 1 and not has_written:
         await _record(member, is_rewinding=False)
         if not relay.primary_failure and (cause := lasting_rewind_failure(finished.output)):
@@ -303,6 +314,10 @@ async def set_aside(member: Member) -> None:
         await _check_room(member, why)
     member.announce(Phase.CLONING, f"setting the data aside to clone again, since {why}")
     await member.archive.secure_backlog(copy=True)
+    if intent.reinit:
+        await finish_in_thread(lambda: own_configuration.forget(layout))
+    elif data_directory.entries(layout.pgdata) and not (intent.is_rewinding and own_configuration.is_saved(layout)):
+        await finish_in_thread(lambda: own_configuration.save(layout))
     await finish_in_thread(lambda: data_directory.move_out(layout))
     if intent.reinit == "discard":
         await finish_in_thread(lambda: data_directory.discard_set_aside(layout))

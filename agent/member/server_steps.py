@@ -8,7 +8,7 @@ from contextlib import suppress
 from agent.member.replay import free_replay
 from agent.member.reserve import spend_reserve
 from agent.member.state import Member
-from agent.postgres import tablespaces, wal_directory, wal_end
+from agent.postgres import own_configuration, tablespaces, wal_directory, wal_end
 from agent.postgres.data_directory import mark_as_standby
 from agent.postgres.postmaster import Patience
 from agent.postgres.session import SqlError
@@ -48,6 +48,7 @@ async def start_standby(member: Member) -> None:
     control = member.sight.read_control()
     if not control:
         raise Trouble(f"{member.layout.pgdata}/global/pg_control is missing or damaged; run `pgpod reinit`")
+    await finish_in_thread(lambda: own_configuration.put_back(member.layout))
     await finish_in_thread(lambda: mark_as_standby(member.layout, member.layout.pgdata))
     await finish_in_thread(lambda: wal_directory.forget_unentered_timelines(member.layout.wal, control))
     configured = member.config.configured_limits(member.live.config)

@@ -69,8 +69,8 @@ def _add_file(rules: OwnRules, reader: FileReader, file: Path, depth: int) -> No
 def _parse(text: str, file: Path) -> list[tuple[str, str]]:
     """Each entry's kind, which is `rule`, `loopback` or a directive to include, and its text."""
     entries = []
-    for line in re.sub("\r\n?", "\n", text).replace("\\\n", "").split("\n"):
-        words = [word for word in _TOKEN.findall(line) if word[0] != "#"]
+    for line in _lines(text):
+        words = _words(line)
         if len(words) == 2 and words[0] in INCLUDES:
             entries.append((words[0], words[1].replace('"', "")))
         elif words:
@@ -79,6 +79,24 @@ def _parse(text: str, file: Path) -> list[tuple[str, str]]:
                 ("loopback", rule.rpartition("trust")[0].strip()) if trusts_loopback(rule) else ("rule", rule)
             )
     return entries
+
+
+def files_named_in_rules(text: str) -> list[tuple[str, str]]:
+    """Each directive to include and its path, in pg_hba.conf, pg_ident.conf or a list. `@name` counts as one."""
+    named = []
+    for words in map(_words, _lines(text)):
+        if len(words) == 2 and words[0] in INCLUDES:
+            named.append((words[0], words[1].replace('"', "")))
+        named += [("include", word[1:].replace('"', "")) for word in words if word[0] == "@" and len(word) > 1]
+    return named
+
+
+def _lines(text: str) -> list[str]:
+    return re.sub("\r\n?", "\n", text).replace("\\\n", "").split("\n")
+
+
+def _words(line: str) -> list[str]:
+    return [word for word in _TOKEN.findall(line) if word[0] != "#"]
 
 
 def _standing_alone(token: str, file: Path) -> str:

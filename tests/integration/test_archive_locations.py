@@ -35,7 +35,7 @@ def test_tablespaces_a_wal_directory_and_linked_configuration(cluster):
     (root / "linked.conf").write_text("work_mem = 7MB\n")
     (source.pgdata / "linked.conf").symlink_to(root / "linked.conf")
     with (source.pgdata / "postgresql.conf").open("a") as own:
-        own.write("include 'linked.conf'\n")
+        own.write("include 'linked.conf'\ninclude_if_exists 'absent.conf'\n")
     add_tablespace(source, root / "early")
     if os.geteuid() == 0:
         (source.pgdata / "of-root.bak").touch(0o600)

@@ -99,10 +99,12 @@ def test_the_agent_is_killed_in_each_step_of_a_rewind(cluster, network):
         ("die-after agent.member.rejoining rewind", False),
     ]:
         diverge(cluster, network, old, new)
+        (old.pgdata / "postgresql.auto.conf").write_text(f"own.note = '{order}'\n")
         assert sabotage(old, order).start().process.wait(60) == -signal.SIGKILL, order
         restore(old).start()
         assert_repaired(cluster, new, old)
         assert bool(copies(old)) == is_cloned, order
+        assert old.value("show own.note") == order
         shutil.rmtree(old.state / "set-aside")
         old, new = new, old
 
@@ -153,9 +155,11 @@ def test_a_dead_replica_cannot_fill_the_disk_and_is_cloned_again(cluster):
         a.sql("select pg_logical_emit_message(true, 'ballast', repeat('x', 8000000)); checkpoint")
     assert len(list((a.pgdata / "pg_wal").iterdir())) < 24
 
+    (b.pgdata / "postgresql.auto.conf").write_text("work_mem = 77MB\n")
     b.start()
     assert_repaired(cluster, a, b)
     assert "no longer has the WAL" in b.logs() and len(copies(b)) == 1
+    assert b.value("show work_mem") == "77MB"
 
 
 def test_a_clone_that_becomes_primary_can_serve_a_replica_from_two_timelines_back(cluster):

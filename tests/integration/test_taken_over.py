@@ -4,6 +4,7 @@ import re
 import shutil
 
 import psycopg
+import pytest
 
 from tests.harness.archive import SMALL_SEGMENTS
 from tests.harness.lived_in import make_directory, writes_that_are_lost
@@ -91,9 +92,15 @@ def test_the_agent_works_on_whatever_a_dba_does_to_roles_databases_and_names(clu
         a.sql("create table lost ()", **shop)
     assert [member["name"] for member in b.get("/cluster").body["members"]] == ["b", "a"]
     (a.pgdata / "postgresql.conf").chmod(0o400)
+    own = {"postgresql.auto.conf": "work_mem = 77MB", "pg_hba.conf": "host all owner all reject"}
+    for name, line in own.items():
+        (a.pgdata / name).write_text(f"{line}\n{(a.pgdata / name).read_text()}")
     a.start()
     assert cluster.settle() is b
     assert a.value("select to_regclass('lost')", **shop) is None and not list(a.state.glob("set-aside/data-*"))
+    assert a.value("show work_mem", **shop) == "77MB" != b.value("show work_mem", **shop)
+    with pytest.raises(psycopg.OperationalError, match=r"pg_hba\.conf rejects"):
+        a.connect(user="owner", dbname="shop")
 
     agent_s = "select pg_terminate_backend(pid) from pg_stat_activity where application_name = 'pgpod'"
     with b.connect(**shop) as connection:
