@@ -11,7 +11,9 @@ from agent.archive.origin import new_origin, record_origin
 from agent.archive.private_server import replay
 from agent.archive.recovery_settings import DataSettings, private_parameters
 from agent.archive.store import Absent
+from agent.archive.subscriptions import disable_subscriptions
 from agent.archive.wal_files import WAL_FILE_NAME
+from agent.postgres import tablespaces
 from agent.postgres.conf_text import assignments
 from agent.postgres.control_file import ControlFile, read_control_file
 from agent.postgres.layout import Layout
@@ -39,18 +41,19 @@ class OutsideRecovery:
     async def run(self, prepared: Mapping[str, str], parameters: Mapping[str, str]) -> None:
         """`prepared` holds the recovery settings in the data's own files."""
         control, data_settings = self._control(), DataSettings(self._pgdata, self._programs, self._children)
+        # The shared limits end up in the WAL, and the replicas that follow would stop at higher ones.
+        limits = {name: str(value) for name, value in control.limits.items()}
+        parameters = await data_settings.for_recovery(control) | {**limits, **parameters, **prepared}
         if not self._is_promoted(control):
+            await finish_in_thread(lambda: tablespaces.check_present(self._pgdata, "the data is not recovered"))
             command = prepared.get("restore_command") or self._settings.restore_command
             if not command:
                 raise Trouble(
                     f"{self._pgdata} is to be recovered, but nothing says where its WAL is; set PGPOD_RESTORE_COMMAND"
                 )
             await finish_in_thread(partial(self._begin, control))
-            # The shared limits end up in the WAL, and the replicas that follow would stop at higher ones.
-            limits = {name: str(value) for name, value in control.limits.items()}
-            await self._replay(
-                command, await data_settings.for_recovery(control) | {**limits, **parameters, **prepared}
-            )
+            await self._replay(command, parameters)
+        await disable_subscriptions(self._pgdata, self._server("", parameters), self._layout, self._children)
         await data_settings.keep_needed_limits(control, self._layout.account)
         await finish_in_thread(self._finish)
 
@@ -82,12 +85,11 @@ class OutsideRecovery:
         pgdata.chmod(0o700)
         sync_path(pgdata)
 
-    async def _replay(self, command: str, parameters: Mapping[str, str]) -> None:
-        layout = self._layout
-        bridge, file = Bridge(layout.run, "restore", layout.account, Answer.ABORT), layout.run / "restore.conf"
+    def _server(self, restore_command: str, parameters: Mapping[str, str]) -> list[str | Path]:
+        layout, file = self._layout, self._layout.run / "restore.conf"
         fixed = private_parameters(layout, self._settings) | {
             "data_directory": str(self._pgdata),
-            "restore_command": bridge.command,
+            "restore_command": restore_command,
             "recovery_target_action": "promote",
             # With no command, what recovery ends with stays `.ready`, for the server that starts next.
             "archive_mode": "on",
@@ -97,7 +99,11 @@ class OutsideRecovery:
         write_if_changed(file, assignments(own).encode(errors="surrogateescape"), layout.account)
         # Only the command line outranks postgresql.auto.conf, where tools put their settings.
         argv: list[str | Path] = [self._programs / "postgres", "-D", self._pgdata, f"--config-file={file}"]
-        argv += [f"--{name}={value}" for name, value in fixed.items()]
+        return [*argv, *(f"--{name}={value}" for name, value in fixed.items())]
+
+    async def _replay(self, command: str, parameters: Mapping[str, str]) -> None:
+        bridge = Bridge(self._layout.run, "restore", self._layout.account, Answer.ABORT)
+        argv = self._server(bridge.command, parameters)
         self._failure = None
         bridge.open()
         serving = asyncio.create_task(bridge.serve(partial(self._fetch, command)))

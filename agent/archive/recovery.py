@@ -16,6 +16,7 @@ from agent.archive.repository import Repository
 from agent.archive.restore_locations import RestoreLocations
 from agent.archive.restore_plan import Attempt
 from agent.archive.store import OUTAGE_SECONDS, Absent
+from agent.archive.subscriptions import disable_subscriptions
 from agent.archive.tablespace_records import Creation, find_creations
 from agent.archive.threads import Threads
 from agent.archive.wal_files import PAGE_BYTES, is_history, is_segment
@@ -73,9 +74,10 @@ class Recovery:
         self._bridge.open()
         serving = asyncio.create_task(self._bridge.serve(self._on_request))
         try:
-            if await self._replay(target):
-                return True
-            return self._attempt.covers_target and await self._replay(None)
+            if not (await self._replay(target) or (self._attempt.covers_target and await self._replay(None))):
+                return False
+            await disable_subscriptions(self._data, self._command(None), self._layout, self._children)
+            return True
         finally:
             serving.cancel()
             await asyncio.wait([serving])

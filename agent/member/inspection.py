@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agent.archive.keeper import SLOT as ARCHIVE_SLOT
+from agent.archive.subscriptions import disabled_by_restore, forget_disabled
 from agent.member.state import SLOT_PREFIX, Member
 from agent.postgres import foreign_files, locations, tablespaces
 from agent.system.waiting import Chore
@@ -14,6 +15,9 @@ from agent.wire.warnings import StatusWarning, WarningCode
 _INTERVAL_SECONDS = 10
 # DROP TABLESPACE removes the directory a moment before the link.
 _SECOND_LOOK_SECONDS = 1
+_UNDECIDED_SUBSCRIPTIONS = """
+select subname from pg_subscription where oid = any(%s::oid[]) and not subenabled and subslotname is not null order by 1
+"""
 
 
 class Inspection:
@@ -21,6 +25,7 @@ class Inspection:
         self._member = member
         self._unreadable: list[Path] = []
         self._lost_tablespace: str | None = None
+        self._subscriptions: list[str] = []
         self.chore = Chore("inspecting the data directory", self._inspect, _INTERVAL_SECONDS)
         member.changed.on_difference(lambda: member.sight.sample is not None, self.chore.wake)
         member.warnings.add_source(lambda: member.config.warnings)
@@ -32,6 +37,15 @@ class Inspection:
             await self._look_at_tablespaces()
         if self._member.postmaster.is_ready:
             await asyncio.to_thread(self._look_at_disk)
+        if self._member.sight.sample:
+            await self._look_at_subscriptions()
+
+    async def _look_at_subscriptions(self) -> None:
+        member = self._member
+        if oids := await asyncio.to_thread(disabled_by_restore, member.layout):
+            self._subscriptions = [row["subname"] for row in await member.sql.query(_UNDECIDED_SUBSCRIPTIONS, [oids])]
+            if not self._subscriptions:
+                await asyncio.to_thread(forget_disabled, member.layout)
 
     async def _look_at_tablespaces(self) -> None:
         member = self._member
@@ -56,6 +70,13 @@ class Inspection:
             return
         if self._lost_tablespace:
             yield StatusWarning(code=WarningCode.TABLESPACE_MISSING, message=self._lost_tablespace)
+        for name in self._subscriptions:
+            yield StatusWarning(
+                code=WarningCode.SUBSCRIPTION_DISABLED,
+                message=f"the restore disabled the subscription {name}, whose slot is its source's; if this cluster "
+                "replaces the source, enable it and copy what it missed, and otherwise set its slot_name to NONE "
+                "before you drop it",
+            )
         if self._unreadable:
             yield StatusWarning(
                 code=WarningCode.UNREADABLE_FILE,

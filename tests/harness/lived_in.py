@@ -147,6 +147,9 @@ class LivedIn:
     def publish(self, number):
         self._publisher.sql("insert into published values (%s)", [number])
 
+    def is_subscribed(self, member):
+        return self.sql(member, "select subenabled from pg_subscription") == [(True,)]
+
     def load(self):
         return _Load(self, self._pgbench(self.members, "--no-vacuum", "--client=2", "--rate=100", "--time=3600"))
 

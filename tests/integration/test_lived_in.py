@@ -40,6 +40,8 @@ def test_clone_switchover_failover_rewind_backup_and_restore(cluster, network):
     until(lambda: shop.contents(a) == shop.contents(b), "the replica has everything")
     copy = shop.restored_copy()
     assert shop.contents(copy) == shop.contents(a)
+    assert shop.is_subscribed(a) and not shop.is_subscribed(copy)
+    copy.wait_for(warnings=lambda found: [warning["code"] for warning in found] == ["subscription_disabled"])
     for member in (a, copy):
         shop.check(member)
         shop.sql(member, "commit prepared 'in doubt'")
