@@ -129,7 +129,7 @@ class Agent:
         self._reloader = Reloader(member, watch, checked.source, upkeep.chore.wake)
         self._steward = None if tenure else Steward(cluster, following, self._client)
         self._chores: list[Chore] = [watch.chore, upkeep.chore, following.chore, slots.chore, Gossip(cluster).chore]
-        self._chores += [comparison.chore, member.warnings.chore, upkeep.inspection.chore]
+        self._chores += [comparison.chore, member.warnings.chore, upkeep.inspection.chore, upkeep.watching]
         if tenure:
             election = Election(cluster, tenure, following, watch)
             self._chores += [tenure.chore, election.chore, Labels(member, tenure).chore]

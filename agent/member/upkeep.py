@@ -1,14 +1,15 @@
 """The primary's chores on its own server: its roles, and the checkpoint that a promotion leaves owing."""
 
 import asyncio
+from contextlib import suppress
 
 from agent.member.inspection import Inspection
 from agent.member.reserve import keep_reserve
 from agent.member.state import Member
 from agent.postgres import foreign_files, locations, tablespaces
 from agent.postgres.passwords import make_verifier, matches
-from agent.postgres.roles import keep_password, keep_roles
-from agent.postgres.session import USUAL_DATABASE
+from agent.postgres.roles import keep_password, keep_roles, own_roles_version
+from agent.postgres.session import USUAL_DATABASE, SqlError
 from agent.system.files import Record
 from agent.system.waiting import Chore
 from agent.wire.base import Model
@@ -17,6 +18,8 @@ from agent.wire.join import JoinReply
 from agent.wire.peer import Report
 
 _INTERVAL_SECONDS = 300
+# No replica can connect while its role is locked out, so that is looked for more often.
+_WATCH_SECONDS = 10
 _CHECKPOINT_SECONDS = 600
 # The first writes after a promotion go before the checkpoint's own.
 _BREATH_SECONDS = 0.3
@@ -35,11 +38,19 @@ class Upkeep:
         self.inspection = Inspection(member)
         self._granted_in = USUAL_DATABASE
         self.chore = Chore("keeping roles", self._keep, _INTERVAL_SECONDS)
+        self.watching = Chore("watching the agent's roles", self._watch_roles, _WATCH_SECONDS)
+        self._roles_version: object = None
         member.changed.on_difference(self._circumstances, self.chore.wake)
 
     def _circumstances(self) -> object:
         member = self._member
         return member.sight.is_primary and member.postmaster.child
+
+    async def _watch_roles(self) -> None:
+        # The status already says why the server does not answer.
+        with suppress(SqlError):
+            if self._member.sight.is_primary and await own_roles_version(self._member.sql) != self._roles_version:
+                self.chore.wake()
 
     async def _keep(self) -> None:
         member = self._member
@@ -80,7 +91,9 @@ class Upkeep:
         member = self._member
         async with self._turn:
             if member.sight.is_primary:
+                version = await own_roles_version(member.sql)
                 await keep_roles(member.sql, member.settings, member.secrets)
+                self._roles_version = version
                 self._granted_in = member.sql.database
             if member.sight.is_primary and self._owes_checkpoint():
                 session = member.new_session()

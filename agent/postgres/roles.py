@@ -46,6 +46,12 @@ async def keep_roles(session: Session, settings: Settings, secrets: Secrets) -> 
         await keep_database(session, settings.app_db or settings.app_user, settings.app_user)
 
 
+async def own_roles_version(session: Session) -> object:
+    """Changes whenever someone alters or drops one of the agent's roles."""
+    query = "select xmin::text from pg_authid where rolname in (%s, %s) order by rolname"
+    return await session.query(query, [MONITOR_ROLE, REPLICATION_ROLE])
+
+
 async def _keep_own_role(session: Session, name: str, *, may_replicate: bool) -> None:
     """CONNECT is granted by name, so that revoking it from PUBLIC later shuts neither a rewind nor the metrics out."""
     options = "login replication" if may_replicate else "login noreplication"
