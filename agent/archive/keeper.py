@@ -43,6 +43,8 @@ class Memory(Model):
     backfilled: tuple[str, int] | None = None
     """The system and the timeline whose predecessor's WAL was last handed to the archiver."""
     last_archived: tuple[str, float] | None = None
+    last_archived_to: str | None = None
+    """The built-in archive that took that file."""
 
 
 def archived_up_to(view: ArchiveView) -> int:

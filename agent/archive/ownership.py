@@ -7,6 +7,7 @@ or its Kubernetes namespace. Every call blocks.
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from agent.archive.compression import Corrupt
 from agent.archive.origin import INITDB, new_origin, origin_of, read_history_text, read_origin
 from agent.archive.repository import Owner, Repository
 from agent.archive.store import Absent
-from agent.archive.wal_files import is_history, is_segment
+from agent.archive.wal_files import is_abandoned, is_history, is_segment
 from agent.postgres.control_file import ControlFile, read_control_file
 from agent.postgres.layout import Layout
 from agent.postgres.timelines import History, parse_segment_name
@@ -69,6 +70,9 @@ class Ownership:
     def __init__(self, settings: Settings, layout: Layout) -> None:
         self.problem: str | None = None
         """Why this member may not use the archive, as of the last look."""
+        self.on_emptied: Callable[[], object] = lambda: None
+        """Called from a thread, when an archive that had an owner on record has lost that record."""
+        self._recorded_in: str | None = None
         self._settings = settings
         self._layout = layout
         self._turn = threading.Lock()
@@ -113,6 +117,9 @@ class Ownership:
         """Returns how long the answer holds."""
         generation, owner = repository.owner()
         if not owner:
+            if self._recorded_in == repository.url:
+                self._recorded_in = None
+                self.on_emptied()
             names = set(repository.wal_names())
             if origin and (written_by := _origin_of_newest_timeline(repository, names)) not in (None, origin):
                 origins = f"its newest timeline has the origin {written_by}, and this cluster has {origin}"
@@ -124,6 +131,7 @@ class Ownership:
             owner = repository.owner()[1]
         if owner and (cause := difference(owner, origin, self._settings.cluster, self._namespace())):
             raise _refusal(repository, describe(owner), cause)
+        self._recorded_in = repository.url if owner else None
         return _TRUSTED_SECONDS
 
     def _conflict(self, repository: Repository, names: set[str], control: ControlFile) -> str | None:
@@ -154,15 +162,38 @@ class Ownership:
             return name
         return None
 
-    def adopt(self, repository: Repository) -> Adoption:
-        """For a running primary. It continues the archive if it can, and else moves what is there out of the way."""
+    def _continues(self, repository: Repository, names: set[str], control: ControlFile, pushed: str | None) -> bool:
+        """It takes proof: a snapshot that ran by itself has its source's file names, with other WAL in them."""
+        wal, size = self._layout.wal, control.segment_size
+        text = read_history_text(wal, control.timeline) or ""
+        own = History.parse(control.timeline, text)
+        last = max((name for name in names if is_segment(name) and not is_abandoned(name, own, size)), default=None)
+        if last is None or last == pushed:
+            return True
+        timeline, number = parse_segment_name(last, size)
+        if (wal / last).exists() and holds_wal(wal / last, number * size):
+            with suppress(Corrupt, FileNotFoundError):
+                return repository.holds_the_same(wal / last)
+            return False
+        # A restore that left that timeline within the archived WAL has replayed it.
+        later = [*(fork for fork, _ in own.forks if fork > timeline), own.timeline]
+        was_restored = origin_of(text, up_to_timeline=timeline) != origin_of(text, up_to_timeline=later[0])
+        return was_restored and (own.end_of(timeline) or 0) // size <= number + 1
+
+    def adopt(self, repository: Repository, pushed: str | None) -> Adoption:
+        """For a running primary. It continues the archive if it can, and else moves what is there out of the way.
+
+        `pushed` is the last file that this member is known to have put there.
+        """
         control = self._control(repository)
         origin = read_origin(self._layout.wal, control.timeline) if control else None
         if not (control and origin):
             raise Trouble(f"{self._layout.wal} lacks the history file of the current timeline; put it back")
         generation, former = repository.owner(unless_corrupt=True)
         is_ours = former and not difference(former, origin, self._settings.cluster, self._namespace())
-        if not (former and former.moving_to) and not self._conflict(repository, {*repository.wal_names()}, control):
+        names = set(repository.wal_names())
+        can_continue = not (former and former.moving_to) and not self._conflict(repository, names, control)
+        if can_continue and (is_ours or not former or self._continues(repository, names, control, pushed)):
             if not is_ours:
                 self._record(repository, generation + 1, self._as_owner(origin))
             return Adoption(former, has_changed=not is_ours)

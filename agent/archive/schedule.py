@@ -21,6 +21,7 @@ from agent.settings.values import format_size
 from agent.system.log import redact
 from agent.system.waiting import Background, Backoff, explain
 from agent.wire.archive import Backup
+from agent.wire.base import rfc3339
 from agent.wire.errors import Trouble
 from agent.wire.warnings import StatusWarning, WarningCode
 
@@ -31,6 +32,7 @@ _SETTLING_SECONDS = 2
 # A demoted primary may still fill a hole. If it does not, only a new backup makes the present restorable.
 _HOLE_SECONDS = 120
 _LONGEST_SLEEP = 3600
+_EMPTIED_WARNING_SECONDS = 86400
 
 
 class Schedule:
@@ -59,6 +61,7 @@ class Schedule:
         self._not_before = time.monotonic() + _SETTLING_SECONDS
         self._broken_since: float | None = None
         self._is_wanted = False
+        self._emptied_at: float | None = None
 
     def on_role_change(self) -> None:
         self._not_before = time.monotonic() + _SETTLING_SECONDS
@@ -70,7 +73,17 @@ class Schedule:
         """As soon as WAL is archived, whatever the interval says."""
         self._is_wanted, self._not_before = True, 0
 
+    def note_emptied_archive(self) -> None:
+        self._emptied_at = time.time()
+        self.want_backup()
+
     def warnings(self) -> Iterator[StatusWarning]:
+        if self._emptied_at and time.time() < self._emptied_at + _EMPTIED_WARNING_SECONDS:
+            yield StatusWarning(
+                code=WarningCode.ARCHIVE_EMPTIED,
+                message=f"the archive was found emptied or replaced at {rfc3339(self._emptied_at)}, and is begun "
+                "again with a new backup; check that its volume is mounted, and what became of the earlier backups",
+            )
         if is_slip(self.settings.backup_retention):
             yield StatusWarning(
                 code=WarningCode.RETENTION_TOO_SHORT,

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -149,6 +149,7 @@ class Archive:
             work.append(self._pushes.serve(self._pusher.on_request))
         if self._restores:
             work.append(self._fetches.serve(self._fetcher.on_request))
+        self._ownership.on_emptied = partial(asyncio.get_running_loop().call_soon_threadsafe, self._on_emptied)
         self._is_running = True
         self._role_since = time.monotonic()
         try:
@@ -173,6 +174,12 @@ class Archive:
                 self._schedule.on_role_change()
             for chore in self._chores:
                 chore.wake()
+
+    def _on_emptied(self) -> None:
+        if self._schedule:
+            self._schedule.note_emptied_archive()
+        self._surveying.wake()
+        self._backing_up.wake()
 
     async def _retry(self) -> float | None:
         if not (self._view().is_primary and self._outcomes.failing):
@@ -217,6 +224,8 @@ class Archive:
         catalog = await self._surveyor.fresh(or_recent=True)
         self._reporter.forget()
         self._listed.ring()
+        if not catalog.reaches_the_end():
+            self._backing_up.wake()
         missing = list(islice(catalog.missing_names(), 10_000))
         # No restore can follow a timeline without it, and a new archive begins with none.
         if catalog.history.forks and catalog.history.timeline not in catalog.histories:
@@ -283,7 +292,8 @@ class Archive:
                     await self._drain_now(with_ready=with_ready)
         if self._outcomes.archived:
             memory = self._memory()
-            memory.save(memory.value.model_copy(update={"last_archived": self._outcomes.last_archived}))
+            last = {"last_archived": self._outcomes.last_archived, "last_archived_to": self._settings.archive}
+            memory.save(memory.value.model_copy(update=last))
             with suppress(Trouble):
                 await memory.flush(1)
 
@@ -347,12 +357,15 @@ class Archive:
         def adopt() -> Adoption:
             if source and not system_id:
                 return self._ownership.adopt_for_restore(surveyor.repository(open_source(source).system_id))
-            return self._ownership.adopt(surveyor.repository(system_id))
+            memory = self._memory().value
+            last = memory.last_archived if memory.last_archived_to == self._settings.archive else None
+            return self._ownership.adopt(surveyor.repository(system_id), last[0] if last else None)
 
         adoption = await self._owner_threads.run(adopt, _ADOPTION_SECONDS)
         if adoption.has_changed:
             kept = f"; what it held is now in {adoption.set_aside}" if adoption.set_aside else ""
             log.warning("this cluster has adopted the archive %s%s", surveyor.url, kept)
+            self._outcomes.last_error = self._schedule.last_error = None
             if system_id:
                 await surveyor.fresh()
                 self._schedule.want_backup()

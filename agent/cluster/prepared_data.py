@@ -54,6 +54,12 @@ async def _settle(cluster: Cluster) -> None:
             )
         await _become_replica(cluster, primary)
         return
+    if settings.archive_command and prepared.is_not_to_archive(pgdata):
+        raise Trouble(
+            "PGDATA was restored with archive_mode = off, and PGPOD_ARCHIVE_COMMAND would archive it all the same, "
+            "perhaps into its source's repository; unset that setting, or, if the repository is this cluster's own, "
+            "delete that line from postgresql.auto.conf"
+        )
     role = Role.PRIMARY if member.intent.role is Role.PRIMARY else None
     await _forget_earlier_data(cluster, role, None)
     member.wait_for(Phase.RESTORING, f"recovering the restored data to {target or 'the end of WAL'}")

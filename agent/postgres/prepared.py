@@ -38,6 +38,12 @@ def recovery_settings(*files: Path) -> dict[str, str]:
     return {name: value for name, value in found.items() if name.startswith(wanted) and value}
 
 
+def is_not_to_archive(pgdata: Path) -> bool:
+    """How a tool keeps a copy from writing into its source's repository."""
+    mode = read_settings(pgdata / "postgresql.auto.conf").get("archive_mode")
+    return mode is not None and mode.value.lower() in ("off", "false", "no", "0")
+
+
 def disabled_target(pgdata: Path) -> str | None:
     """A target that pgpod commented out. The first release did so even before it was reached."""
     with suppress(FileNotFoundError):

@@ -6,6 +6,7 @@ from agent.wire.base import Model
 
 
 class WarningCode(StrEnum):
+    ARCHIVE_EMPTIED = "archive_emptied"
     ARCHIVE_HAS_HOLE = "archive_has_hole"
     ARCHIVE_NOT_OWNED = "archive_not_owned"
     ARCHIVE_SPOOL_STUCK = "archive_spool_stuck"
