@@ -30,7 +30,7 @@ demo: runtime ## Three members on loopback
 
 test: tools ## The default tests
 	$(BIN)/python -m scripts.programs for-tests
-	$(PYTEST) $(PARALLEL) $(ARGS)
+	$(PYTEST) $(PARALLEL) -m 'not slow' $(ARGS)
 
 lint: tools ## ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -53,6 +53,7 @@ test-versions: tools ## The core tests on PostgreSQL 14 to 18, or on MAJORS; tho
 
 test-slow: tools ## Tests that take too long for CI
 	$(PYTEST) tests/slow $(PARALLEL) --timeout 900 $(ARGS)
+	$(PYTEST) $(PARALLEL) -m slow $(ARGS)
 
 test-upgrade: tools ## A rolling update from the first release to this checkout; needs git's history
 	CI=true $(PYTEST) tests/upgrade $(ARGS)

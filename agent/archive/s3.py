@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -34,7 +34,11 @@ _RANGE = 8 << 20
 _LARGEST_COPY = 256 << 20
 _WANTS_CHECKSUM = re.compile(r"Content-MD5|x-amz-checksum", re.IGNORECASE)
 _LACKS_CONDITIONS = re.compile(r"501 Not Implemented|<Code>NotImplemented<|<Message>[^<]{0,200}If-None-Match", re.I)
-_BROKEN_BODY = re.compile(r"error decoding response body|response body error|IncompleteBody|timed out", re.IGNORECASE)
+_BROKEN_CALL = re.compile(
+    r"error (decoding|getting)[ \w]{0,40} response body|response body error|IncompleteBody|timed out|RequestTimeout"
+    r"|error sending request|connection (reset|closed)|broken pipe",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -44,6 +48,26 @@ class _Dialect:
     takes_conditions: bool
     wants_checksums: bool = False
     has_taken_a_put: bool = False
+
+
+class _Counted:
+    """Chunks that can be read once, and how far they were."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = iter(chunks)
+        self.total = 0
+        self.is_exhausted = False
+
+    def __iter__(self) -> "_Counted":
+        return self
+
+    def __next__(self) -> bytes:
+        chunk = next(self._chunks, None)
+        if chunk is None:
+            self.is_exhausted = True
+            raise StopIteration
+        self.total += len(chunk)
+        return chunk
 
 
 class S3Store:
@@ -91,15 +115,21 @@ class S3Store:
         content = bytearray()
         for chunk in chunks:
             content += chunk
-        with self._worded("write", key):
+        was_sent = False
+
+        def put() -> bool:
+            nonlocal was_sent
             # Some S3 look-alikes ignore the condition on a put, and others reject it.
-            if self._exists(key):
-                return False
-            try:
-                self._put(key, content, if_absent=True)
-            except (AlreadyExistsError, PreconditionError):
-                return False
-        return True
+            if self._size(key) is None:
+                was_sent = True
+                with suppress(AlreadyExistsError, PreconditionError):
+                    self._put(key, content, if_absent=True)
+                    return True
+            # What is there may be this very put, whose reply was lost.
+            return was_sent and b"".join(self.read(key)) == content
+
+        with self._worded("write", key):
+            return self._despite_broken_replies(put)
 
     def _put(self, key: str, content: bytes | bytearray, *, if_absent: bool) -> None:
         dialect = self._dialect
@@ -122,12 +152,11 @@ class S3Store:
             self._put(key, content, if_absent=if_absent)
         dialect.has_taken_a_put = True
 
-    def _exists(self, key: str) -> bool:
+    def _size(self, key: str) -> int | None:
         try:
-            self._range(key, 0, 1)
+            return self._range(key, 0, 1)[1]
         except (FileNotFoundError, NotFoundError):
-            return False
-        return True
+            return None
 
     def _range(self, key: str, start: int, length: int) -> tuple[memoryview, int]:
         """With the size of the whole. Never a HEAD, whose errors have no body to give the cause."""
@@ -141,13 +170,13 @@ class S3Store:
         return memoryview(reply.bytes()), size
 
     def _despite_broken_replies(self, request: Callable[[], T]) -> T:
-        """obstore gives up on some replies that break off after their headers."""
+        """obstore gives up on some replies that break off, and repeats no call that may have taken effect."""
         deadline = time.monotonic() + (OUTAGE_SECONDS if self._is_patient else 0)
         while True:
             try:
                 return request()
-            except BaseError as error:
-                if time.monotonic() > deadline or not _BROKEN_BODY.search(str(error)[:4096]):
+            except (BaseError, OSError) as error:
+                if time.monotonic() > deadline or not _BROKEN_CALL.search(str(error)[:4096]):
                     raise
             time.sleep(1)
 
@@ -158,14 +187,25 @@ class S3Store:
         with self._worded("write", key):
             if not self._dialect.has_taken_a_put:
                 # The chunks can be read only once, so learn first what the store demands.
-                self._put(f"{key}.probe", b"probe", if_absent=False)
-                self._bucket.delete(f"{key}.probe")
-            part = _part_bytes(expected_bytes)
-            self._bucket.put(key, iter(chunks), use_multipart=True, chunk_size=part, max_concurrency=2)
+                self.replace(f"{key}.probe", b"probe")
+                self.delete([f"{key}.probe"])
+            self._despite_broken_replies(partial(self._put_in_parts, key, _Counted(chunks), expected_bytes))
+
+    def _put_in_parts(self, key: str, chunks: "_Counted", expected_bytes: int) -> None:
+        try:
+            self._bucket.put(key, chunks, use_multipart=True, chunk_size=_part_bytes(expected_bytes), max_concurrency=2)
+        except (BaseError, OSError) as error:
+            # The upload may have been completed although the reply to that was lost.
+            if chunks.is_exhausted and self._despite_broken_replies(partial(self._size, key)) == chunks.total:
+                return
+            if chunks.total:
+                # The chunks that were taken are gone, so this upload must not be begun again.
+                raise Trouble(f"cannot write {self.url}/{key}: {_cause(str(error))}") from None
+            raise
 
     def replace(self, key: str, content: bytes) -> None:
         with self._worded("write", key):
-            self._put(key, content, if_absent=False)
+            self._despite_broken_replies(partial(self._put, key, content, if_absent=False))
 
     def read(self, key: str) -> Iterator[bytes]:
         # In ranges, so that each request has a time limit however large the file, and is retried alone.
@@ -186,23 +226,33 @@ class S3Store:
 
     def files(self, directory: str) -> Iterator[str]:
         with self._worded("list", directory):
-            for page in self._bucket.list(directory, chunk_size=1000):
-                for found in page:
-                    yield found["path"].removeprefix(f"{directory}/")
+            pages, last = None, None
+
+            def next_page() -> list[str]:
+                nonlocal pages
+                # A listing that fails is dropped, and a new one goes on after the last name.
+                current, pages = pages or self._bucket.list(directory, offset=last, chunk_size=1000), None
+                paths = [found["path"] for found in next(current, ())]
+                pages = current
+                return paths
+
+            while paths := self._despite_broken_replies(next_page):
+                last = paths[-1]
+                yield from (path.removeprefix(f"{directory}/") for path in paths)
 
     def directories(self, directory: str) -> list[str]:
         # A bucket with versions, as under Object Lock, may still list a prefix whose objects are all deleted.
         if directory:
             return sorted({name.partition("/")[0] for name in self.files(directory) if "/" in name})
         with self._worded("list", directory):
-            listing = self._bucket.list_with_delimiter()
+            listing = self._despite_broken_replies(self._bucket.list_with_delimiter)
         return [prefix.rpartition("/")[2] for prefix in listing["common_prefixes"]]
 
     def delete(self, keys: Iterable[str]) -> None:
         rest = iter(keys)
         while batch := list(islice(rest, 1000)):
             with self._worded("delete", batch[0]):
-                self._bucket.delete(batch)
+                self._despite_broken_replies(partial(self._bucket.delete, batch))
 
     def delete_directory(self, directory: str) -> None:
         self.delete([f"{directory}/{name}" for name in self.files(directory)])

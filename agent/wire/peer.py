@@ -168,5 +168,5 @@ class CompareWalRequest(Model):
     """Does the primary of this timeline have WAL at this position, and a record with this header?"""
 
     timeline: int
-    position: int = Field(ge=0, lt=1 << 64)
+    position: int = Field(ge=0, lt=1 << 63)
     header: str | None = None

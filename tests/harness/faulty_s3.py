@@ -14,7 +14,7 @@ NEEDS_CHECKSUM = (
     "InvalidRequest",
     "Content-MD5 OR x-amz-checksum- HTTP header is required for Put Object requests with Object Lock parameters",
 )
-HANG_UP, CUT_REPLY = "hang up", "cut the reply"
+HANG_UP, CUT_REPLY, LOSE_REPLY = "hang up", "cut the reply", "lose the reply"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class FaultyS3:
                     headers = [pair for pair in response.getheaders() if pair[0].lower() != "transfer-encoding"]
                     if not fault:
                         proxy.served.append(call)
-                    self.reply(response.status, headers, content[: len(content) // 2] if fault else content)
+                    if fault != LOSE_REPLY:
+                        self.reply(response.status, headers, content[: len(content) // 2] if fault else content)
 
             def reply(self, status, headers, content):
                 self.send_response_only(status)

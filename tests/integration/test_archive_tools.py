@@ -79,6 +79,7 @@ def test_pgbackrest(cluster, is_async):
     assert {*names} <= {path.name[:24] for path in home.glob("repo/archive/main/*/*/*.zst")}
 
 
+@pytest.mark.slow
 def test_barman_cloud(cluster, monkeypatch):
     with Minio(cluster.root / "minio") as minio:
         url = minio.new_url()

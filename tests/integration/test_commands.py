@@ -7,6 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+from tests.harness.archive import first_backup
 from tests.harness.daemon import Daemon
 from tests.harness.member import PGPOD, TOKEN
 from tests.harness.outside import clean_environment, pgpod, request
@@ -25,6 +26,9 @@ def table_of(text):
 
 def test_a_cluster_is_run_from_the_command_line(cluster, tmp_path):
     first, second = cluster.form(2, PGPOD_ARCHIVE=str(cluster.root / "archive"))
+    # The table shows the progress of the first backup beside the phase.
+    first_backup(first)
+    first.wait_for(progress=None)
 
     def run(command, member, *arguments, code=0):
         done = pgpod(command, "--address", member.address, *arguments, PGPOD_TOKEN=TOKEN)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from agent.system.processes import signal_all
+from agent.system.processes import is_stopped, signal_all
 from tests.harness.checker import Checker
 from tests.harness.sabotage import sabotage
 from tests.harness.waiting import throughout, until
@@ -123,6 +123,7 @@ def test_a_stalled_disk_leaves_the_api_answering_and_the_fence_working(cluster):
     assert json.loads((member.state / "intent.json").read_text())["isFenced"]
 
 
+@pytest.mark.slow
 def test_old_crashes_do_not_turn_a_restart_into_a_failover(cluster, namespace, network):
     a, b = cluster.launch(cluster.plan_with_lease(namespace, 2, network, **SMALL))
     until(lambda: len(record(namespace)["members"]) == 2, "the Lease records both")
@@ -142,7 +143,7 @@ def test_old_crashes_do_not_turn_a_restart_into_a_failover(cluster, namespace, n
 def test_a_fence_outlasts_a_founding_that_fails(cluster, namespace, network):
     [a] = cluster.plan_with_lease(namespace, 1, network, **SMALL, PGPOD_LEASE_DURATION="8s")
     sabotage(a, "freeze-before agent.cluster.tenure Tenure.open").start()
-    until(lambda: "T (stopped)" in a.process_status(), "it is about to take the Lease")
+    until(lambda: is_stopped(a.process.pid), "it is about to take the Lease")
     network.cut_from_kubernetes(a, replies_only=True)
     a.send_signal(signal.SIGCONT)
     a.post("/pg/fence").ok()

@@ -118,6 +118,7 @@ def test_a_replica_with_commits_that_its_primary_lacks_keeps_them_and_waits(clus
     assert b.value("select count(*) from only_on_a") == 10000 and list(b.state.glob("set-aside/data-*"))
 
 
+@pytest.mark.slow
 def test_neither_a_promotion_nor_a_reset_of_wal_by_hand_costs_a_commit(cluster):
     archive = cluster.root / "archive"
     a, b = cluster.form(2, **SYNCHRONOUS, PGPOD_ARCHIVE=archive)
@@ -142,6 +143,7 @@ def test_neither_a_promotion_nor_a_reset_of_wal_by_hand_costs_a_commit(cluster):
     ]
 
 
+@pytest.mark.slow
 def test_a_copy_that_took_writes_elsewhere_does_not_open_although_it_has_more_wal(cluster):
     a, b = cluster.form(2, **SYNCHRONOUS)
     checker = Checker(cluster, a)

@@ -19,6 +19,7 @@ def pid_of(member, title):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_twenty_switchovers_in_a_row_lose_no_acknowledged_row(cluster):
     members = cluster.form(3, PGPOD_ARCHIVE=cluster.root / "archive", POSTGRES_INITDB_ARGS="--wal-segsize=1")
     primary, chance = members[0], random.Random(20)

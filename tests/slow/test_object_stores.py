@@ -1,7 +1,9 @@
 """A member on an object store that fails for a minute, or that locks its objects."""
 
+import itertools
 import time
 
+from agent.archive.s3 import S3Store
 from tests.harness.archive import (
     archiving,
     backup_ids,
@@ -13,7 +15,7 @@ from tests.harness.archive import (
     until_archive,
     write_and_archive,
 )
-from tests.harness.faulty_s3 import NOT_IMPLEMENTED, SLOW_DOWN, FaultyS3
+from tests.harness.faulty_s3 import CUT_REPLY, LOSE_REPLY, NOT_IMPLEMENTED, SLOW_DOWN, FaultyS3
 from tests.harness.minio import Minio
 from tests.harness.waiting import until
 
@@ -83,3 +85,22 @@ def test_retention_and_adoption_under_object_lock_and_with_no_conditions(cluster
         copy.stop()
         set_aside = member.post("/pg/archive/adopt").ok()["result"]["setAside"]
         assert notes(restored(cluster, set_aside, "drill", **minio.env)) == ["kept", "only in the copy"]
+
+
+def test_one_broken_reply_to_any_call_fails_nothing(cluster, monkeypatch):
+    large = b"x" * (6 << 20)
+
+    def work(store):
+        assert store.put_new("d/small", [b"content"])
+        store.put_large("d/large", [large], len(large))
+        assert sorted(store.files("d")) == ["large", "small"] and store.directories("") == ["d"]
+        assert (b"".join(store.read("d/small")), b"".join(store.read("d/large"))) == (b"content", large)
+
+    with Minio(cluster.root / "minio") as minio, FaultyS3(minio) as proxy:
+        for name, value in proxy.env.items():
+            monkeypatch.setenv(name, value)
+        work(S3Store(minio.new_url()).patiently())
+        for fault, broken in itertools.product((CUT_REPLY, LOSE_REPLY), range(len(proxy.served))):
+            calls = itertools.count()
+            proxy.fault = lambda _, calls=calls, fault=fault, broken=broken: fault if next(calls) == broken else None
+            work(S3Store(minio.new_url()).patiently())

@@ -2,9 +2,12 @@
 
 import signal
 
+import pytest
+
 from tests.harness.waiting import throughout
 
 
+@pytest.mark.slow
 def test_an_update_waits_for_a_pods_name_and_a_handover_outlasts_a_stale_answer(mesh):
     one, two, three = pods = [mesh.add(name, redirected=False) for name in ("one", "two", "three")]
     env = {
