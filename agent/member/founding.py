@@ -12,7 +12,7 @@ from psycopg.sql import SQL, Identifier
 from agent.member.init_scripts import InitScripts, list_scripts
 from agent.member.state import Member
 from agent.postgres import data_directory, locations, script_links
-from agent.postgres.access import NEW_HBA, read_own_rules
+from agent.postgres.access import NEW_HBA, after_init_scripts, read_own_rules
 from agent.postgres.conf_text import assignments, quote_name
 from agent.postgres.control_file import ClusterState, read_control_file
 from agent.postgres.postmaster import Patience, Postmaster
@@ -130,6 +130,11 @@ async def _furnish(member: Member, scripts: Sequence[Path], *, has_temporary_pas
         await _set_up_superuser(member, session, has_temporary_password)
         await keep_database(session, settings.postgres_db or settings.postgres_user, settings.postgres_user)
         await keep_roles(session, settings, member.secrets)
+        uses_md5 = await session.query("select where current_setting('password_encryption') = 'md5'")
+        # The official image's choice too: the usual closing rule would refuse every password that is stored as MD5.
+        keeps_md5 = bool(uses_md5) and "postgres_host_auth_method" not in settings.model_fields_set
+        shown_rule = f"host all all all {'md5' if keeps_md5 else settings.postgres_host_auth_method}"
+        await finish_in_thread(lambda: _append(layout.staging / "pg_hba.conf", f"{shown_rule}\n"))
         session.close()
         for script in scripts:
             if script.suffix == ".sh":
@@ -149,6 +154,17 @@ async def _furnish(member: Member, scripts: Sequence[Path], *, has_temporary_pas
         raise Trouble("PostgreSQL did not shut down cleanly after the init scripts; see its log")
     if pinned:
         await finish_in_thread(lambda: _unpin(member, pinned))
+    await finish_in_thread(lambda: _settle_access_rules(member, shown_rule, keeps_rule=keeps_md5))
+
+
+def _settle_access_rules(member: Member, shown_rule: str, *, keeps_rule: bool) -> None:
+    hba = member.layout.staging / "pg_hba.conf"
+    if hba.is_symlink() or not hba.exists():
+        return
+    text, trusting = after_init_scripts(hba.read_text(errors="surrogateescape"), shown_rule, keeps_rule=keeps_rule)
+    write_atomically(hba, text.encode(errors="surrogateescape"), member.layout.account)
+    for rule in trusting:
+        log.warning("an init script added %r, which is in force and asks for no password", rule)
 
 
 async def _set_up_superuser(member: Member, session: Session, has_temporary_password: bool) -> None:
@@ -157,10 +173,6 @@ async def _set_up_superuser(member: Member, session: Session, has_temporary_pass
         await keep_password(session, settings.postgres_user, password)
     elif has_temporary_password:
         await session.query(SQL("alter role {} password null").format(Identifier(settings.postgres_user)))
-    uses_md5 = await session.query("select where current_setting('password_encryption') = 'md5'")
-    if uses_md5 and "postgres_host_auth_method" not in settings.model_fields_set:
-        # The official image's choice too: the usual closing rule would refuse every password that is stored as MD5.
-        await finish_in_thread(lambda: _append(member.layout.staging / "pg_hba.conf", "host all all all md5\n"))
 
 
 def _where_to_listen(member: Member, sockets: Path) -> str:

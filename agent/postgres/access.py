@@ -106,6 +106,23 @@ def _standing_alone(token: str, file: Path) -> str:
     return "" if token[0] == "#" else token
 
 
+def after_init_scripts(text: str, shown_rule: str, *, keeps_rule: bool) -> tuple[str, list[str]]:
+    """Init scripts see the closing rule as a line of pg_hba.conf, as they do in the official image.
+
+    If they changed or removed that line, the file is theirs and gets no closing rule. Otherwise the line goes, unless
+    it is to stay. Also returns the rules that trust and come after it, which that image would never reach.
+    """
+    lines = text.split("\n")
+    if shown_rule not in lines:
+        return "\n".join(line for line in lines if line != _ASKS_FOR_CLOSING_RULE), []
+    if keeps_rule:
+        return text, []
+    at = lines.index(shown_rule)
+    later = ((line, _words(line)) for line in lines[at + 1 :])
+    trusting = [line for line, words in later if words[:1] != ["local"] and "trust" in words[4:]]
+    return "\n".join(lines[:at] + lines[at + 1 :]), trusting
+
+
 def inherit_closing_rule(layout: Layout, data: Path) -> None:
     """For data that the first release ran, whose clients may depend on the rule. Blocks."""
     if not read_own_rules(data / "pg_hba.conf").asks_for_closing_rule and not (data / INHERITED_RULE).exists():

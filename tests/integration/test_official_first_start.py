@@ -5,6 +5,7 @@ import subprocess
 import psycopg
 import pytest
 
+from agent.postgres.access import NEW_HBA, after_init_scripts
 from agent.system.account import Account
 from tests.harness.tools import need_root, program
 
@@ -98,3 +99,17 @@ def test_from_18_a_volume_at_the_former_place_is_refused_even_if_empty(cluster, 
     assert done.returncode == (2 if is_refused else 1)
     assert (f"mount it at {a.directory}" if is_refused else "no-such-option") in done.stdout + done.stderr
     assert a.pgdata.parent.exists() != is_refused
+
+
+def test_a_script_that_narrows_the_closing_rule_is_obeyed(cluster):
+    a = cluster.add("a", POSTGRES_INITDB_ARGS="--no-sync")
+    write_scripts(a, {"tls-only.sh": 'sed -i "s/^host all all all/hostssl all all all/" "$PGDATA/pg_hba.conf"'})
+    a.start().wait_ready()
+    with pytest.raises(psycopg.OperationalError, match=r"no pg_hba\.conf entry"):
+        a.sql("select")
+
+
+def test_rules_that_scripts_append_count_and_those_that_trust_are_named():
+    rule, appended = "host all all all md5", "host all bob all reject\nhost all all 0.0.0.0/0 trust\n"
+    text, trusting = after_init_scripts(f"{NEW_HBA}{rule}\n{appended}", rule, keeps_rule=False)
+    assert (text, trusting) == (NEW_HBA + appended, ["host all all 0.0.0.0/0 trust"])
