@@ -16,7 +16,7 @@ from agent.postgres.programs import Programs
 from agent.settings.model import Settings
 from agent.system.account import Account
 from agent.system.children import Children
-from agent.system.files import write_atomically, write_if_changed
+from agent.system.files import scratch_file, write_atomically, write_if_changed
 from agent.system.waiting import finish_in_thread
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class DataSettings:
         """As its own files have it; None if PostgreSQL cannot read them here."""
         argv: list[str | Path] = [self._programs / "postgres", "-D", self._data, "-C", name]
         # Apart from its log, which has a line for each file that `include_if_exists` passes over.
-        with open(os.memfd_create("value"), "rb") as value:
+        with scratch_file() as value:
             finished = await self._children.run(argv, timeout=30, stdout=value.fileno())
             value.seek(0)
             return None if finished.code else os.fsdecode(value.read()).strip()

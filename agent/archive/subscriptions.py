@@ -5,7 +5,6 @@ of the restored data, so the changes in between would be skipped without a word.
 """
 
 import logging
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from agent.postgres.layout import Layout
 from agent.system.children import Children
-from agent.system.files import write_atomically
+from agent.system.files import scratch_file, write_atomically
 from agent.system.waiting import finish_in_thread
 from agent.wire.errors import Trouble
 
@@ -43,7 +42,7 @@ async def disable_subscriptions(data: Path, server: Sequence[str | Path], layout
         oids.extend(re.findall(r'disabled = "(\d+)"', line))
 
     for database in _DATABASES:
-        with open(os.memfd_create("statements"), "r+b", buffering=0) as statements:
+        with scratch_file() as statements:
             statements.write(_DISABLE)
             statements.seek(0)
             argv = [program, "--single", *options, "--exit_on_error=on", database]

@@ -21,7 +21,7 @@ def why_not_found(me: Report, answers: Iterable[Report], silent: Mapping[str, st
         if other.system_id:
             return f"{other.name} is empty too, but once held cluster {other.system_id}, so initdb is not run"
         if other.may_write:
-            return f"{other.name} may be running initdb, so this member waits to clone it"
+            return f"{other.name} may be founding the cluster, so this member waits to clone it"
     if silent:
         return f"initdb waits until every member has said that it is empty: {word_silence(silent)}"
     if me.system_id:

@@ -3,9 +3,10 @@
 import asyncio
 import os
 import shutil
+import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import IO, Generic, TypeVar
 
 import orjson
 from pydantic import BaseModel, ValidationError
@@ -64,6 +65,11 @@ def copy_durably(source: Path, target: Path) -> None:
     shutil.copyfile(source, temporary)
     sync_path(temporary)
     rename_durably(temporary, target)
+
+
+def scratch_file() -> IO[bytes]:
+    """Unnamed, unbuffered, and in memory where possible. Some builds of Python lack `os.memfd_create`."""
+    return tempfile.TemporaryFile(buffering=0, dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
 
 
 def free_bytes(path: Path) -> int:

@@ -1,11 +1,14 @@
 """Data that an outside tool restored opens at the moment that it was prepared for, and at no other."""
 
+import pytest
+
 from tests.harness.archive import SMALL_SEGMENTS, broken, notes, now, until_replayed, write, write_and_archive
 from tests.harness.backup_tools import as_postgres, restore_with_pgbackrest, use_pgbackrest
 
 TOOL = "pgbackrest --stanza=main"
 
 
+@pytest.mark.slow
 def test_pgbackrest_from_backup_to_a_replica_that_follows_the_restored_primary(cluster):
     members = cluster.plan(2, **SMALL_SEGMENTS)
     repository = use_pgbackrest(cluster.root, members)

@@ -171,6 +171,7 @@ def test_a_primary_whose_archive_holds_a_later_timeline_says_so_and_removes_noth
     assert before <= {*archive.rglob("*")}
 
 
+@pytest.mark.slow
 def test_s3_from_archiving_through_an_outage_to_a_restore(cluster):
     with Minio(cluster.root / "minio") as minio:
         url = minio.new_url()

@@ -77,6 +77,7 @@ def test_a_replica_keeps_wal_until_it_is_archived_and_archives_it_once_promoted(
     assert pgpod("archive", "verify", archive).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_demoted_primary_finishes_a_backlog_that_nobody_else_has(cluster):
     archive = cluster.root / "archive"
     old, new = cluster.form(2, **archiving(archive))

@@ -57,6 +57,7 @@ def through_a_switchover_and_a_fall_behind(old, new, outage):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.slow
 def test_pgbackrest(cluster, is_async):
     account, home = Account.for_data(cluster.root), cluster.root / "pgbackrest"
     for directory in (home, home / "repo"):

@@ -87,6 +87,7 @@ def test_a_failing_script_leaves_no_data_and_bootstrap_has_its_own_exit_code(clu
         a.connect(password="anything")
 
 
+@pytest.mark.slow
 def test_sigkill_at_each_stage_of_initdb_is_followed_by_a_good_start(cluster):
     a = cluster.add("a")
     write_scripts(a, a_sql="create table once as select 1 as n;", b_sh=f"test -e {a.directory}/go || sleep 600")

@@ -7,6 +7,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.harness.archive import first_backup
 from tests.harness.daemon import Daemon
 from tests.harness.member import PGPOD, TOKEN
@@ -74,6 +76,7 @@ def test_a_cluster_is_run_from_the_command_line(cluster, tmp_path):
     assert second.address in run("status", second, code=1).stderr
 
 
+@pytest.mark.slow
 def test_the_token_is_found_where_the_member_keeps_it(cluster, tmp_path):
     member = cluster.lone(PGPOD_TOKEN="")
     as_in_the_pod = {"PGDATA": member.pgdata, "PGPOD_LISTEN": member.address}

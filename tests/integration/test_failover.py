@@ -56,6 +56,7 @@ def test_neither_a_reader_nor_a_pause_holds_a_failover_up_and_stopped_children_c
     checker.verify(cluster.settle())
 
 
+@pytest.mark.slow
 def test_members_whose_settings_differ_fail_over_and_stay_synchronous(cluster, namespace):
     a, b, c = members = cluster.launch(cluster.plan_with_lease(namespace, 3, **SMALL))
 

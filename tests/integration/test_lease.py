@@ -127,6 +127,7 @@ def test_an_api_outage_alone_stops_nothing_and_with_a_member_gone_stops_writes(c
     checker.verify(primary)
 
 
+@pytest.mark.slow
 def test_a_rolling_update_and_a_full_stop_in_any_order_lose_nothing(cluster, namespace):
     members = form(cluster, namespace, POSTGRES_INITDB_ARGS="--wal-segsize=1")
     checker, chance = Checker(cluster, members[0]), random.Random(5)
@@ -147,6 +148,7 @@ def test_a_rolling_update_and_a_full_stop_in_any_order_lose_nothing(cluster, nam
         checker.verify(cluster.settle())
 
 
+@pytest.mark.slow
 def test_scaling_from_three_to_one_and_back(cluster, namespace):
     form(cluster, namespace, POSTGRES_INITDB_ARGS="--wal-segsize=1")
     a, b, c = cluster.members
@@ -182,6 +184,7 @@ def test_no_failover_without_the_quorum_that_holds_every_commit(cluster, namespa
     checker.verify(cluster.settle())
 
 
+@pytest.mark.slow
 def test_manual_failover_and_a_known_loss_wait_for_a_person(cluster, namespace, network):
     env = {"PGPOD_FAILOVER": "manual", "PGPOD_FAILOVER_MAX_LAG": "1MB", "POSTGRES_INITDB_ARGS": "--wal-segsize=1"}
     a, b = form(cluster, namespace, network, count=2, **env)
@@ -200,6 +203,7 @@ def test_manual_failover_and_a_known_loss_wait_for_a_person(cluster, namespace, 
     a.post("/pg/promote", {"force": True}).ok()
 
 
+@pytest.mark.slow
 def test_a_deleted_lease_a_rotated_token_and_blank_volumes(cluster, namespace):
     members = a, b = form(cluster, namespace, count=2, POSTGRES_INITDB_ARGS="--wal-segsize=1")
     checker, postmaster = Checker(cluster, a), a.postmaster_pid

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from tests.harness.archive import SMALL_SEGMENTS, archive_status, archiving, first_backup
 from tests.harness.lived_in import give_own_volume, make_directory, writes_that_are_lost
 from tests.harness.waiting import until
@@ -34,6 +36,7 @@ def test_a_failed_first_start_leaves_nothing_in_the_way_and_the_wal_follows_the_
     assert a.start().wait_ready().value("select sum(n) from t") == 3
 
 
+@pytest.mark.slow
 def test_a_replica_s_volumes_outlast_reinit_a_rewind_and_the_loss_of_its_data_volume(cluster):
     wal, space = cluster.root / "wal", cluster.root / "space"
     a, b = cluster.plan(2, PGPOD_WAL_DIR=wal, **SMALL_SEGMENTS)

@@ -92,6 +92,7 @@ def test_without_the_lease_damaged_wal_and_an_old_snapshot_each_hand_the_role_on
     checker.verify(a)
 
 
+@pytest.mark.slow
 def test_a_replica_with_commits_that_its_primary_lacks_keeps_them_and_waits(cluster):
     a, b = cluster.form(2, **SMALL)
     volume = Volume(cluster, a)

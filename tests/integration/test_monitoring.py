@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 from urllib.parse import urlencode
 
+import pytest
 import yaml
 
 from agent.metrics.catalog import built_in_families
@@ -46,6 +47,7 @@ def test_the_podmonitor_finds_the_shipped_pods():
     ] == 8000
 
 
+@pytest.mark.slow
 def test_every_panel_shows_data_of_a_real_cluster_and_no_alert_is_raised(cluster, tmp_path):
     members = cluster.form(2, PGPOD_ARCHIVE=str(cluster.root / "archive"), PGPOD_SYNCHRONOUS_REPLICAS="1")
     assert members[0].post("/pg/reload").status == 200

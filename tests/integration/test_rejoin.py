@@ -89,6 +89,7 @@ def test_a_rewind_and_a_clone_need_no_connection_slot_and_no_right_of_public(clu
     until(lambda: b.value(borrowed) == 0, "the WAL senders' slots are given back")
 
 
+@pytest.mark.slow
 def test_the_agent_is_killed_in_each_step_of_a_rewind(cluster, network):
     old, new = cluster.form(2, network, **SMALL_WAL)
     for order, is_cloned in [
@@ -162,6 +163,7 @@ def test_a_dead_replica_cannot_fill_the_disk_and_is_cloned_again(cluster):
     assert b.value("show work_mem") == "77MB"
 
 
+@pytest.mark.slow
 def test_a_clone_that_becomes_primary_can_serve_a_replica_from_two_timelines_back(cluster):
     a, b, c = cluster.form(3, **SMALL_WAL)
     c.stop()

@@ -169,6 +169,7 @@ def test_another_cluster_by_name(outsider, plain):
     assert failure(outsider, plain.dns_name, PGPOD_CLUSTER="billing")[:2] == ("agent", "other_cluster")
 
 
+@pytest.mark.slow
 def test_tls_is_checked_by_name_and_two_clusters_of_one_name_are_told_apart(mesh, outsider, plain):
     secure = mesh.add("secure", redirected=False)
     secure.start_agent(**mesh.authority.issue("member", secure.dns_name).env)
@@ -186,6 +187,7 @@ def test_tls_is_checked_by_name_and_two_clusters_of_one_name_are_told_apart(mesh
     assert plain.status()["systemID"] in words
 
 
+@pytest.mark.slow
 def test_a_member_behind_a_firewall_names_the_port_as_the_doctor_does(mesh):
     east, west = (mesh.add(name, redirected=False) for name in ("east", "west"))
     settings = {"PGPOD_PRIMARY": east.dns_name}

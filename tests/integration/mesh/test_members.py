@@ -120,6 +120,7 @@ def _has_dropped_idle_connections(pod):
     return pod.get("/stats?filter=^tcp.tcp.idle_timeout$", 15000)[1].split()[-1] != "0"
 
 
+@pytest.mark.slow
 def test_a_proxy_that_delivers_every_call_twice_harms_nothing(mesh):
     one, two = start_pair(mesh, delivers_twice=True)
 
@@ -179,6 +180,7 @@ def test_checking_settings_needs_no_proxy_and_leaves_no_file_of_the_proxys_user(
     assert pod.run("ls", "-A", "/dev/shm").stdout == ""
 
 
+@pytest.mark.slow
 def test_the_example_operator_founds_a_cluster_and_switches_it_over_through_one_name(mesh):
     one, two, control = (mesh.add(name).start_sidecar() for name in ("one", "two", "operator"))
     mesh.publish("service", one.ip_address, two.ip_address)
