@@ -1,10 +1,12 @@
 """Slots, the synchronous quorum, lag, and replicas that are not ordinary."""
 
+import signal
 from contextlib import closing
 
 import psycopg
 import pytest
 
+from agent.system.processes import signal_all
 from tests.harness.checker import Checker
 from tests.harness.member import REPLICATION_PASSWORD
 from tests.harness.ports import free_port
@@ -74,7 +76,8 @@ def test_lag_is_true_and_readiness_follows_it(cluster, network):
     b.sql("select pg_wal_replay_resume()")
     b.wait_for(lagBytes=0, isPodReady=True)
 
-    a.sql("alter role pgpod_replication nologin; select pg_terminate_backend(pid) from pg_stat_replication")
+    network.cut(b, a, ["postgres"])
+    signal_all([b.value("select pid from pg_stat_wal_receiver")], signal.SIGTERM)
     assert "cannot stream" in b.wait_for(isPodReady=False)["reason"]
     a.kill()
     b.wait_for(isPodReady=True, lagBytes=None, isWalReceiverActive=False)
