@@ -5,7 +5,6 @@ import gc
 import logging
 import shutil
 import signal
-import time
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
@@ -37,7 +36,7 @@ from agent.cluster.synchronous import SynchronousReplicas
 from agent.cluster.tenure import Tenure
 from agent.cluster.wal_comparison import WalComparison
 from agent.control.proxy import may_be_in_mesh, wait_for_proxy
-from agent.member.guidance import Source
+from agent.member.guidance import WalSource
 from agent.member.live_settings import LiveSettings, check_parameters
 from agent.member.loop import Loop
 from agent.member.reloading import Reloader
@@ -47,9 +46,10 @@ from agent.member.watch import Watch
 from agent.metrics.figures import AgentFigures
 from agent.metrics.service import Metrics
 from agent.status import StatusMaker
+from agent.system import clock
 from agent.system.children import Children
-from agent.system.waiting import Background, Chore
-from agent.wire.errors import BadSettings, Trouble
+from agent.system.waiting import PeriodicTask, TaskOwner
+from agent.wire.errors import ConfigError, OperationalError
 from agent.wire.join import JoinReply
 from agent.wire.peer import JoinRequest, Report
 from agent.wire.status import Phase, Status
@@ -74,7 +74,7 @@ async def run_agent(checked: preparation.Checked, *, until_bootstrapped: bool) -
     complaint = None
     try:
         await check_parameters(settings.parameters, layout, checked.programs, children)
-    except BadSettings as error:
+    except ConfigError as error:
         # A bad edit must not keep a database down just because its pod was restarted.
         if not LiveSettings(settings, layout).has_fallback:
             raise
@@ -97,7 +97,7 @@ class Agent:
         self._checked = checked
         self._member = member
         self._until_bootstrapped = until_bootstrapped
-        self._background = background = Background()
+        self._background = background = TaskOwner()
         self._client = Client(
             cluster=settings.cluster,
             tokens=self._tokens,
@@ -107,7 +107,7 @@ class Agent:
         self._loop = Loop(
             member, self._join, lambda: may_start_primary(self._cluster), until_bootstrapped=until_bootstrapped
         )
-        self._proxy_wait: tuple[float, float | None] = time.monotonic(), None
+        self._proxy_wait: tuple[float, float | None] = clock.now(), None
         self._tasks: set[asyncio.Task[Any]] = set()
 
         watch, upkeep, pledges = Watch(member), Upkeep(member), Pledges(member)
@@ -118,7 +118,7 @@ class Agent:
         synchronous = SynchronousReplicas(member, peers)
         reporter.synchronous_in_force = lambda: synchronous.in_force
         status = StatusMaker(member, watch, background, peers.ask)
-        operations = Operations(member.layout, background, member.changed.ring, member.warnings.current)
+        operations = Operations(member.layout, background, member.changed.notify, member.warnings.current)
         api = checked.kubernetes
         tenure = Tenure(member, peers, promises, synchronous, operations, api) if api else None
         self._cluster = cluster = Cluster(
@@ -126,15 +126,21 @@ class Agent:
         )
         comparison = WalComparison(cluster)
         following, slots = Following(cluster, comparison), Slots(cluster)
-        self._reloader = Reloader(member, watch, checked.source, upkeep.chore.wake)
+        self._reloader = Reloader(member, watch, checked.source, upkeep.task.wake)
         self._steward = None if tenure else Steward(cluster, following, self._client)
-        self._chores: list[Chore] = [watch.chore, upkeep.chore, following.chore, slots.chore, Gossip(cluster).chore]
-        self._chores += [comparison.chore, member.warnings.chore, upkeep.inspection.chore, upkeep.watching]
+        self._periodic_tasks: list[PeriodicTask] = [
+            watch.task,
+            upkeep.task,
+            following.task,
+            slots.task,
+            Gossip(cluster).task,
+        ]
+        self._periodic_tasks += [comparison.task, member.warnings.task, upkeep.inspection.task, upkeep.watching]
         if tenure:
             election = Election(cluster, tenure, following, watch)
-            self._chores += [tenure.chore, election.chore, Labels(member, tenure).chore]
+            self._periodic_tasks += [tenure.task, election.task, Labels(member, tenure).task]
         if self._steward:
-            self._chores.append(self._steward.chore)
+            self._periodic_tasks.append(self._steward.task)
         self._metrics = Metrics(
             settings, member.layout, member.programs, status=self._status, archive=member.archive, figures=self._figures
         )
@@ -147,7 +153,7 @@ class Agent:
         secrets = self._checked.secrets
         return [token for token in (secrets.read("token"), secrets.former("token")) if token]
 
-    async def _join(self, primary: Source) -> Report:
+    async def _join(self, primary: WalSource) -> Report:
         request = JoinRequest(report=self._cluster.reporter.report_from_memory())
         return await self._cluster.peers.call(primary.address, "/peer/v1/join", request, JoinReply, _JOIN_SECONDS)
 
@@ -158,10 +164,10 @@ class Agent:
     def _figures(self) -> AgentFigures:
         member, tenure = self._member, self._cluster.tenure
         began, ended = self._proxy_wait
-        seconds_left = max(0, tenure.lease.held_until - time.monotonic()) if tenure else None
+        seconds_left = max(0, tenure.lease.held_until - clock.now()) if tenure else None
         return AgentFigures(
             postgres_restarts=member.restarts,
-            proxy_wait_seconds=(ended or time.monotonic()) - began,
+            proxy_wait_seconds=(ended or clock.now()) - began,
             proxy_ready=ended is not None,
             lease_held=bool(seconds_left) if tenure else None,
             lease_seconds_left=seconds_left,
@@ -194,20 +200,20 @@ class Agent:
             # What exists by now lives for ever, and need not be scanned by each collection.
             gc.freeze()
             steps = self._start(self._loop.run())
-            for work in (told_to_stop.wait(), self._after_proxy(), self._reloader.chore.run()):
+            for work in (told_to_stop.wait(), self._after_proxy(), self._reloader.task.run()):
                 self._start(work)
             ended, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
             await self._stop(steps)
             for task in (*ended, steps):
                 task.result()
-        if self._until_bootstrapped and not member.sight.read_control():
-            raise Trouble("stopped before the data directory was ready; run it again")
+        if self._until_bootstrapped and not member.observer.read_control():
+            raise OperationalError("stopped before the data directory was ready; run it again")
 
     async def _after_proxy(self) -> None:
         """Everything that can leave the pod begins here."""
         member, tenure = self._member, self._cluster.tenure
         await wait_for_proxy(member.settings, lambda reason: member.wait_for(Phase.WAITING_FOR_PROXY, reason))
-        self._proxy_wait = self._proxy_wait[0], time.monotonic()
+        self._proxy_wait = self._proxy_wait[0], clock.now()
         self._cluster.peers.may_call = True
         is_alone = member.settings.control_plane == "none"
         phase = Phase.WAITING_FOR_PEERS if is_alone else Phase.WAITING_FOR_CONTROL_PLANE
@@ -218,22 +224,22 @@ class Agent:
                 tasks.create_task(coroutine)
             await settle_prepared_data(self._cluster)
             member.guide(waiting=waiting)
-            for coroutine in (member.archive.run(), *(chore.run() for chore in self._chores)):
+            for coroutine in (member.archive.run(), *(task.run() for task in self._periodic_tasks)):
                 tasks.create_task(coroutine)
 
     async def _stop(self, steps: "asyncio.Task[None]") -> None:
         cluster, member = self._cluster, self._member
         timeout = member.settings.stop_timeout
-        member.stop_deadline = time.monotonic() + timeout - min(_LAST_SECONDS, timeout / 2)
+        member.stop_deadline = clock.now() + timeout - min(_LAST_SECONDS, timeout / 2)
         member.is_terminating = True
         log.info("stopping")
-        member.changed.ring()
+        member.changed.notify()
         if not steps.done():
             await self._pass_role_on()
         member.is_stopping = True
-        member.changed.ring()
+        member.changed.notify()
         await asyncio.wait([steps], timeout=self._seconds_left(timeout))
-        member.changed.ring()
+        member.changed.notify()
         await asyncio.wait([steps])
         farewells: list[Coroutine[Any, Any, object]] = [member.archive.finish(self._seconds_left(_DRAIN_SECONDS))]
         if cluster.peers.may_call:
@@ -241,13 +247,13 @@ class Agent:
         await asyncio.gather(*farewells)
 
     def _seconds_left(self, at_most: float) -> float:
-        return min(at_most, max(0, self._member.stop_deadline - time.monotonic()))
+        return min(at_most, max(0, self._member.stop_deadline - clock.now()))
 
     async def _pass_role_on(self) -> None:
         cluster, member = self._cluster, self._member
         operations, patience = cluster.operations, member.settings.stop_timeout * 0.6
         await member.changed.until(lambda: not operations.changing_roles, min(patience / 2, 3))
-        if member.settings.hands_over and member.sight.is_primary and cluster.peers.addresses():
+        if member.settings.hands_over and member.observer.is_primary and cluster.peers.addresses():
             run = operations.start("handover", lambda run: hand_over(cluster, run), changes_roles=True)
             await run.changed.until(lambda: run.is_over, self._seconds_left(patience))
             if run.is_refusal and run.operation.error:

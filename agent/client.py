@@ -18,7 +18,7 @@ from yarl import URL
 from agent.system.footprint import tls_for
 from agent.system.names import look_up
 from agent.wire.address import normal_address
-from agent.wire.errors import Code, Refusal, Trouble
+from agent.wire.errors import Code, OperationalError, Refusal
 from probes.diagnosis import Diagnosis, Stage, Verdict, judge_error, judge_stranger
 
 CLUSTER_HEADER = "Pgpod-Cluster"
@@ -28,7 +28,7 @@ _LONGEST_REPLY = 8 << 20
 _CONNECTION_LIFETIME = 60
 
 
-class CallFailed(Trouble):
+class CallFailed(OperationalError):
     def __init__(self, diagnosis: Diagnosis, *, never_sent: bool = False) -> None:
         super().__init__(str(diagnosis))
         self.diagnosis = diagnosis

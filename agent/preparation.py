@@ -27,7 +27,7 @@ from agent.system.lock import lock_directory
 from agent.system.log import keep_out_of_logs
 from agent.system.processes import server_processes
 from agent.system.tls import Certificates
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 from agent.wire.status import Role
 
 # libpq would obey these in the agent's own connections, and in those of the programs it runs.
@@ -55,7 +55,7 @@ def check_files(settings: Settings) -> list[str]:
     """What needs neither PostgreSQL nor the network. Returns the custom queries that are refused."""
     Certificates(settings)
     if settings.restore_from:
-        from agent.archive.restore import check_restore_settings
+        from agent.archive.restore.restorer import check_restore_settings
 
         check_restore_settings(settings)
     if not settings.queries:
@@ -74,7 +74,7 @@ def check(source: Source, settings: Settings) -> Checked:
         programs = find_programs(settings.bindir, major_version(layout.pgdata))
         check_place(settings, layout, is_being_rewound=is_being_rewound)
     except OSError as error:
-        raise BadSettings(
+        raise ConfigError(
             f"PGDATA is {str(settings.pgdata)!r}, and {error.filename} cannot be read ({error.strerror}); "
             "check its owner and mode"
         ) from None
@@ -111,7 +111,7 @@ def occupy(checked: Checked) -> int:
     account.make_directory(layout.state)
     lock = lock_directory(layout.state)
     if others := server_processes(layout.pgdata):
-        raise Trouble(
+        raise OperationalError(
             f"a PostgreSQL that pgpod did not start (process {min(others)}) works in {layout.pgdata}; stop it"
         )
     with suppress(FileNotFoundError):
@@ -135,7 +135,7 @@ def occupy(checked: Checked) -> int:
 
 def match_intent_to_data(member: Member) -> None:
     """Data that was put here by hand is adopted afresh: the role of the data before it says nothing about it."""
-    intent, system_id = member.intent, member.sight.system_id
+    intent, system_id = member.intent, member.observer.system_id
     if not intent.volume or (system_id and intent.system_id not in (None, system_id) and not intent.reinit):
         fresh = Intent(volume=uuid.uuid4().hex[:12], is_fenced=intent.is_fenced)
         member.intend(fresh)
@@ -143,4 +143,4 @@ def match_intent_to_data(member: Member) -> None:
     pgdata = member.layout.pgdata
     is_restored_standby = is_standby(pgdata) and (pgdata / "backup_label").exists() and not is_prepared(pgdata)
     if member.intent.role is Role.PRIMARY and is_restored_standby:
-        member.intend(member.intent.following(None).but(led_timeline=0))
+        member.intend(member.intent.following(None).replace(led_timeline=0))

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import os
 import platform
-import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,8 +18,9 @@ from agent.member.watch import Watch
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
 from agent.settings.values import format_size
+from agent.system import clock
 from agent.system.log import redact
-from agent.system.waiting import Background
+from agent.system.waiting import TaskOwner
 from agent.wire.archive import ArchiveState
 from agent.wire.lsn import format_lsn
 from agent.wire.status import DOWN_ON_PURPOSE, NEVER, Phase, Role, Status
@@ -60,7 +60,7 @@ class StatusMaker:
         self,
         member: Member,
         watch: Watch,
-        background: Background,
+        background: TaskOwner,
         ask: Callable[[list[str]], Coroutine[Any, Any, object]],
     ) -> None:
         """`ask` gets fresh reports from those addresses."""
@@ -79,9 +79,9 @@ class StatusMaker:
         member = self._member
         if primary := member.guidance.primary:
             await self._freshen_primary(primary.address)
-        sample = None if member.postmaster.is_frozen else await member.sight.look()
+        sample = None if member.postmaster.is_frozen else await member.observer.refresh()
         if not sample:
-            member.sight.read_control()
+            member.observer.read_control()
             return self._build(None)
         if self._shared and self._shared[0] is sample:
             return self._shared[1]
@@ -93,8 +93,8 @@ class StatusMaker:
 
     async def _freshen_primary(self, address: str) -> None:
         """Lag is measured from the primary's position, which a replica that does not stream cannot know itself."""
-        member, now = self._member, time.monotonic()
-        allowed = _NEWS_SECONDS if member.sight.is_streaming else _UNSTREAMED_NEWS_SECONDS
+        member, now = self._member, clock.now()
+        allowed = _NEWS_SECONDS if member.observer.is_streaming else _UNSTREAMED_NEWS_SECONDS
         if now - member.primary_heard_at > allowed:
             if not self._refreshing or self._refreshing.done():
                 self._refreshing, self._refreshed_at = self._background.start(self._ask([address])), now
@@ -103,9 +103,9 @@ class StatusMaker:
 
     async def _freshen_size(self) -> None:
         if not self._sizing or self._sizing.done():
-            self._sized_at = time.monotonic()
+            self._sized_at = clock.now()
             self._sizing = self._background.start(self._measure_size())
-        if (left := self._sized_at + _SIZE_WAIT_SECONDS - time.monotonic()) > 0 and not self._member.size_bytes:
+        if (left := self._sized_at + _SIZE_WAIT_SECONDS - clock.now()) > 0 and not self._member.size_bytes:
             await asyncio.wait([self._sizing], timeout=left)
 
     async def _measure_size(self) -> None:
@@ -114,9 +114,9 @@ class StatusMaker:
 
     def _build(self, sample: Sample | None) -> Look:
         member = self._member
-        settings, sight = member.settings, member.sight
+        settings, observer = member.settings, member.observer
         archive = member.archive.status()
-        is_shut_out = not sample and sight.serves_others and member.postmaster.is_ready
+        is_shut_out = not sample and observer.serves_others and member.postmaster.is_ready
         is_primary = sample.is_primary if sample else is_shut_out and member.started_as is Role.PRIMARY
         phase, reason = self._phase(sample, is_shut_out, archive.wal_volume_free_bytes)
         serving = Serving(
@@ -131,7 +131,9 @@ class StatusMaker:
         not_ready = why_not_ready(serving, settings.ready_max_lag)
         reason = reason or (self._concern(sample) if sample else None) or not_ready
         is_masked = phase in DOWN_ON_PURPOSE and not sample and not is_shut_out
-        silence = (sight.error or "PostgreSQL does not answer") if member.postmaster.is_alive else "PostgreSQL is down"
+        silence = (
+            (observer.error or "PostgreSQL does not answer") if member.postmaster.is_alive else "PostgreSQL is down"
+        )
         masked_error = str(silence) if is_masked else ""
         fields = self._constants | {
             "phase": phase,
@@ -141,9 +143,9 @@ class StatusMaker:
             "intended_role": member.intent.role,
             "upstream": member.intent.upstream,
             "lag_bytes": serving.lag_bytes,
-            "system_id": sight.system_id or "",
+            "system_id": observer.system_id or "",
             "is_primary": is_primary,
-            "timeline": sight.timeline,
+            "timeline": observer.timeline,
             "pending_restart": bool(member.pending_restart),
             "pending_restart_for_decrease": any(member.pending_restart.values()),
             "pending_restart_settings": list(member.pending_restart),
@@ -173,9 +175,12 @@ class StatusMaker:
         phase, reason = member.describe()
         if phase is not Phase.RUNNING:
             return phase, reason
-        error = None if sample else member.sight.error
+        error = None if sample else member.observer.error
         if is_shut_out:
-            return phase, _NO_SLOT if member.sight.is_out_of_connections else f"PostgreSQL refuses the agent: {error}"
+            return (
+                phase,
+                _NO_SLOT if member.observer.is_out_of_connections else f"PostgreSQL refuses the agent: {error}",
+            )
         if member.postmaster.is_frozen:
             return Phase.UNRESPONSIVE, "the postmaster was stopped by a signal, and takes no new connection"
         if error and member.is_disk_full:
@@ -188,7 +193,7 @@ class StatusMaker:
             return Phase.UNRESPONSIVE, stall.reason
         if self._watch.refuses_connections:
             return Phase.UNRESPONSIVE, "the postmaster takes no new connection"
-        if free_bytes is not None and free_bytes < member.sight.segment_size:
+        if free_bytes is not None and free_bytes < member.observer.segment_size:
             return Phase.DISK_FULL, "the data volume has no room for another WAL segment; grow it, or mend the archive"
         return phase, reason
 
@@ -212,7 +217,7 @@ class StatusMaker:
         silence = sample.taken_at - member.primary_heard_at
         if min(silence, sample.seconds_since_message if is_direct else silence) > _LAG_IS_KNOWN_SECONDS:
             return None
-        if member.sight.timeline != primary.timeline and sample.replayed >= primary.position:
+        if member.observer.timeline != primary.timeline and sample.replayed >= primary.position:
             return None
         return max(primary.replayed, sample.position, sample.sender_position if is_direct else 0) - sample.replayed
 

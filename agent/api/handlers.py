@@ -22,8 +22,9 @@ from agent.cluster.operations import Run
 from agent.cluster.overview import describe_cluster
 from agent.metrics.service import Metrics
 from agent.settings.values import parse_duration, parse_size
+from agent.system import clock
 from agent.system.log import redact
-from agent.wire.errors import Code, Refusal, Trouble
+from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import Request, State
 from agent.wire.status import ProbeReply
 from probes.kubelet import why_not_primary, why_not_ready, why_not_replica
@@ -67,7 +68,7 @@ class Api:
         began = time.perf_counter()
         try:
             response = await self._dispatch(request, route)
-        except Trouble as error:
+        except OperationalError as error:
             code = error.code if isinstance(error, Refusal) else Code.NOT_READY
             response = self._reply(error_body(code, redact(str(error))), code.http_status)
             if code is Code.UNAUTHORIZED:
@@ -118,11 +119,11 @@ class Api:
         key = request.headers.get("Idempotency-Key") or None
         if key and (len(key) > _LONGEST_KEY or not key.isprintable()):
             raise Refusal(Code.INVALID_REQUEST, f"Idempotency-Key must be text of at most {_LONGEST_KEY} characters")
-        deadline = time.monotonic() + wait
+        deadline = clock.now() + wait
         run = self._commands.submit(route.name, body, key, is_forwarded=route.is_between_members)
         # A refusal is a 409 however short the wait.
         await run.changed.until(lambda: run.is_accepted or run.is_over, None)
-        await run.changed.until(lambda: run.is_over, max(0, deadline - time.monotonic()))
+        await run.changed.until(lambda: run.is_over, max(0, deadline - clock.now()))
         if key:
             await self._cluster.operations.flush()
         return self._outcome(run)

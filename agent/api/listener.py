@@ -11,7 +11,7 @@ import orjson
 from aiohttp import web
 
 from agent.wire.address import split_address
-from agent.wire.errors import Code, Trouble
+from agent.wire.errors import Code, OperationalError
 
 log = logging.getLogger(__name__)
 REQUEST_SECONDS = 10
@@ -34,7 +34,9 @@ def open_sockets(variable: str, listen: str) -> list[socket.socket]:
         return [socket.create_server(address, family=family, backlog=_BACKLOG) for family, address in places]
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
-        raise Trouble(f"{variable} is {listen!r}, which cannot be opened ({cause}); choose another address") from None
+        raise OperationalError(
+            f"{variable} is {listen!r}, which cannot be opened ({cause}); choose another address"
+        ) from None
 
 
 def error_body(code: Code, message: str) -> bytes:

@@ -95,10 +95,10 @@ ROUTES = (
     _change("/peer/v1/switchover", "A switchover that a replica passes on to the primary", SwitchoverRequest),
     _peer("news", peer.Report, peer.Report, "Exchanges reports"),
     _peer("join", peer.JoinRequest, peer.Report, "Prepares for the caller's clone or rewind"),
-    _peer("pledge", peer.PledgeRequest, peer.Report, "Supports the caller's promotion"),
+    _peer("pledge", peer.VoteRequest, peer.Report, "Supports the caller's promotion"),
     _peer("release", peer.ReleaseRequest, ProbeReply, "Ends that support"),
     _peer("take-over", peer.TakeOverRequest, peer.Report, "Takes the role from a primary that has shut down"),
     _peer("revoke", peer.RevokeRequest, peer.RevokeReply, "Never obeys that handover, unless it already has"),
     _peer("compare-wal", peer.CompareWalRequest, ProbeReply, "Says whether the primary has the caller's last record"),
-    _peer("confirm", peer.ConfirmRequest, ProbeReply, "Promises not to contend for the Lease"),
+    _peer("confirm", peer.FailsafeRequest, ProbeReply, "Promises not to contend for the Lease"),
 )

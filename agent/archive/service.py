@@ -9,20 +9,20 @@ from functools import cache, partial
 from itertools import islice
 from typing import Any, NoReturn
 
-from agent.archive.backlog import Backlog
-from agent.archive.backup import BackupTaker
-from agent.archive.bridge import Answer, Bridge
-from agent.archive.destinations import BuiltIn, Destination, OutsideTool
-from agent.archive.fetch import Fetcher
-from agent.archive.keeper import Keeper, Memory
-from agent.archive.ownership import Adoption, NotOwner, Ownership
-from agent.archive.push import Outcomes, Pusher
-from agent.archive.report import Reporter
-from agent.archive.schedule import Schedule
-from agent.archive.source import open_source
-from agent.archive.survey import Surveyor
-from agent.archive.threads import Threads
+from agent.archive.backup.schedule import Schedule
+from agent.archive.backup.taker import BackupTaker
+from agent.archive.status import Reporter
+from agent.archive.storage.catalog_cache import Surveyor
+from agent.archive.storage.ownership import Adoption, NotOwner, Ownership
+from agent.archive.storage.source import open_source
+from agent.archive.storage.threads import Threads
 from agent.archive.view import ArchiveFigures, ArchiveView
+from agent.archive.wal.backlog import Backlog
+from agent.archive.wal.command_fifo import Answer, Bridge
+from agent.archive.wal.destinations import BuiltIn, Destination, OutsideTool
+from agent.archive.wal.fetch import Fetcher
+from agent.archive.wal.push import Outcomes, Pusher
+from agent.archive.wal.standby_retention import Keeper, Memory
 from agent.postgres.control_file import read_control_file
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
@@ -32,9 +32,9 @@ from agent.settings.model import Settings
 from agent.settings.retention import is_slip
 from agent.system.children import Children
 from agent.system.files import Record
-from agent.system.waiting import Bell, Chore, finish_in_thread
+from agent.system.waiting import Notifier, PeriodicTask, finish_in_thread
 from agent.wire.archive import ArchiveStatus, BackupsReply
-from agent.wire.errors import Code, Refusal, Trouble
+from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.warnings import StatusWarning
 
 __all__ = ["Archive", "ArchiveFigures", "ArchiveView"]
@@ -58,7 +58,7 @@ class Archive:
         programs: Programs,
         children: Children,
         view: Callable[[], ArchiveView],
-        changed: Bell,
+        changed: Notifier,
     ) -> None:
         """Makes no call and changes nothing on disk."""
         self.on_parameters_changed: Callable[[], None] = lambda: None
@@ -91,16 +91,23 @@ class Archive:
         )
         self._pushes = Bridge(layout.run, "push", layout.account, Answer.NO)
         self._fetches = Bridge(layout.run, "fetch", layout.account, Answer.NO)
-        self._draining = Chore("archive backlog", self._drain, _ONLY_WHEN_WOKEN, longest_retry=5)
-        self._surveying = Chore("archive listing", self._survey, _ONLY_WHEN_WOKEN, longest_retry=60)
-        self._backing_up = Chore("base backup", self._back_up, _ONLY_WHEN_WOKEN, longest_retry=30)
-        retrying = Chore("archive retry", self._retry, _ONLY_WHEN_WOKEN)
-        keeping = Chore("archive slot", self._keep, _ONLY_WHEN_WOKEN)
-        self._checking_owner = Chore("archive owner", self._check_owner, _ONLY_WHEN_WOKEN, longest_retry=60)
-        self._chores = [self._draining, self._surveying, self._backing_up, self._checking_owner, retrying, keeping]
+        self._draining = PeriodicTask("archive backlog", self._drain, _ONLY_WHEN_WOKEN, longest_retry=5)
+        self._surveying = PeriodicTask("archive listing", self._survey, _ONLY_WHEN_WOKEN, longest_retry=60)
+        self._backing_up = PeriodicTask("base backup", self._back_up, _ONLY_WHEN_WOKEN, longest_retry=30)
+        retrying = PeriodicTask("archive retry", self._retry, _ONLY_WHEN_WOKEN)
+        keeping = PeriodicTask("archive slot", self._keep, _ONLY_WHEN_WOKEN)
+        self._checking_owner = PeriodicTask("archive owner", self._check_owner, _ONLY_WHEN_WOKEN, longest_retry=60)
+        self._periodic_tasks = [
+            self._draining,
+            self._surveying,
+            self._backing_up,
+            self._checking_owner,
+            retrying,
+            keeping,
+        ]
         self._pusher.on_failure = retrying.wake
         self._drain_turn = asyncio.Lock()
-        self._listed = Bell()
+        self._listed = Notifier()
         self._is_running = False
         self._is_being_replaced = False
         self._role: tuple[object, ...] = ()
@@ -144,7 +151,7 @@ class Archive:
         return parameters
 
     async def run(self) -> NoReturn:
-        work: list[Coroutine[Any, Any, NoReturn]] = [chore.run() for chore in self._chores]
+        work: list[Coroutine[Any, Any, NoReturn]] = [task.run() for task in self._periodic_tasks]
         if self._settings.archives:
             work.append(self._pushes.serve(self._pusher.on_request))
         if self._restores:
@@ -172,8 +179,8 @@ class Archive:
             self._reporter.forget()
             if self._schedule:
                 self._schedule.on_role_change()
-            for chore in self._chores:
-                chore.wake()
+            for task in self._periodic_tasks:
+                task.wake()
 
     def _on_emptied(self) -> None:
         if self._schedule:
@@ -186,7 +193,7 @@ class Archive:
             return None
         if (wait := self._outcomes.last_news + _RETRY_SECONDS - time.time()) > 0:
             return min(wait, _RETRY_SECONDS)
-        with suppress(Trouble, OSError):
+        with suppress(OperationalError, OSError):
             if await self._pusher.retry():
                 await self._keeper.wake_archiver()
         return _RETRY_SECONDS
@@ -223,7 +230,7 @@ class Archive:
         self._checking_owner.wake()
         catalog = await self._surveyor.fresh(or_recent=True)
         self._reporter.forget()
-        self._listed.ring()
+        self._listed.notify()
         if not catalog.reaches_the_end():
             self._backing_up.wake()
         missing = list(islice(catalog.missing_names(), 10_000))
@@ -253,7 +260,7 @@ class Archive:
             if self._backlog.spooled():
                 try:
                     await self._pusher.drain_spool(history)
-                except (Trouble, OSError) as error:
+                except (OperationalError, OSError) as error:
                     stuck = error
                 self.on_parameters_changed()
             if with_ready and not self._is_being_replaced:
@@ -264,7 +271,7 @@ class Archive:
     async def _newest_history(self) -> History | None:
         view = self._view()
         if self._surveyor and view.system_id and not view.is_primary and not (view.is_following and view.history):
-            with suppress(Trouble):
+            with suppress(OperationalError):
                 return (await self._surveyor.fresh()).history
         return view.history
 
@@ -287,14 +294,14 @@ class Archive:
         view = self._view()
         with_ready = not (view.is_primary or view.is_following)
         if self._is_running and self._settings.archives and (self._backlog.spooled() or self._backlog.ready()):
-            with suppress(Trouble, OSError):
+            with suppress(OperationalError, OSError):
                 async with asyncio.timeout(seconds):
                     await self._drain_now(with_ready=with_ready)
         if self._outcomes.archived:
             memory = self._memory()
             last = {"last_archived": self._outcomes.last_archived, "last_archived_to": self._settings.archive}
             memory.save(memory.value.model_copy(update=last))
-            with suppress(Trouble):
+            with suppress(OperationalError):
                 await memory.flush(1)
 
     def status(self) -> ArchiveStatus:
@@ -370,8 +377,8 @@ class Archive:
                 await surveyor.fresh()
                 self._schedule.want_backup()
         self._reporter.forget()
-        for chore in self._chores:
-            chore.wake()
+        for task in self._periodic_tasks:
+            task.wake()
         former = adoption.former.cluster if adoption.former else None
         return {"adopted": adoption.has_changed, "formerOwner": former, "setAside": adoption.set_aside}
 
@@ -388,6 +395,6 @@ class Archive:
             async with asyncio.timeout(5):
                 if (await self._surveyor.fresh(or_recent=True)).holes():
                     self._surveying.wake()
-        except (Trouble, TimeoutError) as error:
+        except (OperationalError, TimeoutError) as error:
             return self._reporter.backups(str(error) or "the archive was not listed within 5s")
         return self._reporter.backups(None)

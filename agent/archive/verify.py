@@ -8,12 +8,12 @@ from itertools import islice
 
 from pydantic import Field
 
-from agent.archive.catalog import Catalog
-from agent.archive.compression import Corrupt
-from agent.archive.destinations import PARALLEL
-from agent.archive.repository import Repository
-from agent.archive.store import Absent
-from agent.archive.survey import read_catalog, windows_of
+from agent.archive.storage.catalog import Catalog
+from agent.archive.storage.catalog_cache import read_catalog, windows_of
+from agent.archive.storage.compression import Corrupt
+from agent.archive.storage.repository import Repository
+from agent.archive.storage.store import Absent
+from agent.archive.wal.destinations import PARALLEL
 from agent.postgres.timelines import history_name, parse_segment_name
 from agent.wire.archive import Window
 from agent.wire.base import Model

@@ -7,7 +7,7 @@ import click
 from pydantic import ValidationError
 from rich.console import Console
 
-from agent.archive.source import open_source
+from agent.archive.storage.source import open_source
 from agent.archive.verify import verify as verify_repository
 from agent.cli.clients import operation_command
 from agent.cli.tables import print_fields, print_json
@@ -16,7 +16,7 @@ from agent.postgres.control_file import read_control_file
 from agent.settings.model import Settings
 from agent.settings.values import format_size
 from agent.wire.archive import ArchiveState, ArchiveStatus
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 
 
 @click.group()
@@ -106,7 +106,7 @@ def verify(place: str | None, target: Target, as_json: bool) -> None:
         )
     if verdict.problems:
         more = f" (and {len(verdict.problems) - 1} more)" if len(verdict.problems) > 1 else ""
-        raise Trouble(f"the archive is not sound: {verdict.problems[0]}{more}")
+        raise OperationalError(f"the archive is not sound: {verdict.problems[0]}{more}")
 
 
 @operation_command("/pg/archive/adopt")
@@ -129,7 +129,7 @@ def _checked(place: str) -> str:
     try:
         return str(Settings.model_validate({"archive": place}).archive)
     except ValidationError as error:
-        raise BadSettings(f"ARCHIVE: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+        raise ConfigError(f"ARCHIVE: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
 
 
 def _archive_of(target: Target) -> str:
@@ -139,7 +139,9 @@ def _archive_of(target: Target) -> str:
         return f"{settings.archive}/{control.system_id}" if control else settings.archive
     destination = target.get("/pg/archive").body.get("destination") or ""
     if not (destination.startswith("s3://") or os.path.isabs(destination)):
-        raise Trouble(f"{target.address} has no built-in archive; name one, or use the outside tool's own check")
-    with suppress(Trouble, KeyError):
+        raise OperationalError(
+            f"{target.address} has no built-in archive; name one, or use the outside tool's own check"
+        )
+    with suppress(OperationalError, KeyError):
         return f"{destination}/{target.get('/pg/status').body['systemID']}".rstrip("/")
     return destination

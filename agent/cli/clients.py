@@ -13,7 +13,7 @@ from rich.text import Text
 
 from agent.cli.tables import cluster_view, console, print_json, print_operation, printable
 from agent.cli.target import Target, connection_options
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.operations import Operation, State
 from agent.wire.status import ClusterReply, Status
 
@@ -53,7 +53,7 @@ def _watch_json(target: Target, path: str) -> None:
     while True:
         try:
             print_json(target.get(path).body, compact=True)
-        except Trouble as error:
+        except OperationalError as error:
             print_json({"address": target.address, "error": str(error)}, compact=True)
         time.sleep(_WATCH_SECONDS)
 
@@ -63,7 +63,7 @@ def _watch_table(target: Target, path: str) -> None:
         while True:
             try:
                 yield _view(target, path)
-            except Trouble as error:
+            except OperationalError as error:
                 yield Text(printable(error), style="red")
             time.sleep(_WATCH_SECONDS)
 
@@ -91,7 +91,7 @@ def _progress(target: Target) -> Iterator[Callable[[Operation], None]]:
     def show(operation: Operation) -> None:
         nonlocal shown
         words = f"{operation.kind}: {operation.steps[-1].name if operation.steps else 'running'}"
-        with suppress(Trouble):
+        with suppress(OperationalError):
             if (progress := target.get("/pg/status").body.get("progress")) is not None:
                 words += f", {progress if errors.is_terminal else progress // 0.1 / 10:.0%}"
         if errors.is_terminal:
@@ -104,7 +104,9 @@ def _progress(target: Target) -> Iterator[Callable[[Operation], None]]:
     try:
         yield show
     except KeyboardInterrupt:
-        raise Trouble(f"stopped waiting; the operation goes on, and /operations at {target.address} shows it") from None
+        raise OperationalError(
+            f"stopped waiting; the operation goes on, and /operations at {target.address} shows it"
+        ) from None
     finally:
         spinner.stop()
 
@@ -137,7 +139,7 @@ def _perform(target: Target, path: str, body: dict[str, Any], as_json: bool) -> 
     if not as_json:
         print_operation(operation)
     if operation.state is State.FAILED:
-        raise Trouble(operation.error.message if operation.error else f"{operation.kind} failed")
+        raise OperationalError(operation.error.message if operation.error else f"{operation.kind} failed")
 
 
 def _one_of(argument: str | None, option: str | None, name: str) -> str | None:

@@ -22,7 +22,7 @@ from agent.cli.target import Target
 from agent.postgres.programs import find_programs
 from agent.settings.load import Source
 from agent.settings.model import Settings
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.status import ClusterReply, Status
 
 _SIZE = 3
@@ -138,15 +138,15 @@ def _wait_until_ready(members: list[_Member], settings: Settings) -> ClusterRepl
     late = members[0]
     while time.monotonic() < deadline:
         if stopped := next((member for member in members if not member.is_running), None):
-            raise Trouble(f"{stopped.name} stopped: {_last_words(stopped)}")
-        with suppress(Trouble):
+            raise OperationalError(f"{stopped.name} stopped: {_last_words(stopped)}")
+        with suppress(OperationalError):
             cluster = ClusterReply.model_validate(Target(members[0].address, settings).get("/cluster").body)
             ready = {member.name for member in cluster.members if isinstance(member, Status) and member.is_pod_ready}
             if len(ready) == len(members):
                 return cluster
             late = next(member for member in members if member.name not in ready)
         time.sleep(0.2)
-    raise Trouble(f"{late.name} was not ready within {_START_SECONDS}s: {_last_words(late)}")
+    raise OperationalError(f"{late.name} was not ready within {_START_SECONDS}s: {_last_words(late)}")
 
 
 def _last_words(member: _Member) -> str:

@@ -18,7 +18,7 @@ from agent.control.proxy import may_be_in_mesh
 from agent.settings.load import Source
 from agent.settings.values import parse_timeout
 from agent.wire.address import normal_address, split_address
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 from agent.wire.status import ClusterReply
 from probes.diagnosis import Diagnosis, Verdict
 
@@ -57,8 +57,8 @@ def doctor(
         cluster = settings.cluster
     try:
         targets = [Target.of(settings, address, token_file) for address in addresses or [""]]
-    except BadSettings as error:
-        raise BadSettings(str(error).replace("--address", "ADDRESS")) from None
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("--address", "ADDRESS")) from None
     walks = asyncio.run(_examine(targets, to_all or not addresses, cluster, timeout))
     _mark_strangers(walks)
     if as_json:
@@ -92,7 +92,7 @@ def _tokens(target: Target) -> list[str]:
     """The network can be checked without one; but a file that was named must be there."""
     try:
         return [target.token()]
-    except BadSettings:
+    except ConfigError:
         if target.token_file or target.settings.token_file:
             raise
         return []

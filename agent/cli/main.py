@@ -12,7 +12,7 @@ import click
 import agent
 from agent.system.footprint import shrink
 from agent.system.log import is_logging, redact
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 
 _CLIENTS = ("status", "promote", "demote", "switchover", "fence", "unfence", "restart", "reload", "reinit", "backup")
 _MODULES = {
@@ -45,7 +45,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (BadSettings, Trouble) as error:
+        except (ConfigError, OperationalError) as error:
             _report(" ".join(redact(str(error)).splitlines()))
             ctx.exit(error.exit_code)
 

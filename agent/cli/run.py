@@ -17,7 +17,7 @@ from agent.settings.credentials import hide_credentials
 from agent.settings.load import Source
 from agent.settings.values import write_duration, write_size
 from agent.system.log import start_logging
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 
 log = logging.getLogger(__name__)
 _config_option = click.option(
@@ -39,7 +39,7 @@ def _serve(source: Source, *, until_bootstrapped: bool) -> None:
     try:
         uvloop.run(run_agent(checked, until_bootstrapped=until_bootstrapped))
     except OSError as error:
-        raise Trouble(f"{error.filename or 'the system'}: {error.strerror}") from error
+        raise OperationalError(f"{error.filename or 'the system'}: {error.strerror}") from error
 
 
 @click.command(context_settings=_LIKE_POSTGRES)
@@ -81,7 +81,7 @@ def check(config: Path | None, server_arguments: tuple[str, ...]) -> None:
     source = Source(dict(os.environ), config, server_arguments)
     settings = source.load()
     if refused := preparation.check_files(settings):
-        raise BadSettings(refused[0])
+        raise ConfigError(refused[0])
     for sentence in source.unused_variables():
         click.echo(f"warning: {sentence}", err=True)
     given = {key: value for key, value in settings if value not in (None, "", (), {})}

@@ -21,7 +21,7 @@ from agent.settings.model import Settings
 from agent.settings.secrets import Secrets, read_secret_file
 from agent.system.trust import verifying_context
 from agent.wire.address import join_address, normal_address, split_address
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 from agent.wire.operations import Operation, State
 
 _CALL_SECONDS = 15
@@ -46,7 +46,7 @@ class Target:
                 raise ValueError("expected host or host:port")
             address = normal_address(rest.removesuffix("/")) if address else _local_address(settings)
         except ValueError as error:
-            raise BadSettings(f"--address is {address!r}: {error}") from None
+            raise ConfigError(f"--address is {address!r}: {error}") from None
         uses_tls = scheme == "https" or (not scheme and bool(settings.tls_cert or settings.tls_ca))
         return cls(address, settings, _tls_context(settings) if uses_tls else None, token_file)
 
@@ -66,10 +66,12 @@ class Target:
             try:
                 reply = self.get(f"/operations/{operation.id}")
                 last_heard = time.monotonic()
-            except Trouble as error:
+            except OperationalError as error:
                 # Behind a Service, some of the calls reach a member that does not know this operation.
                 if time.monotonic() - last_heard > _SILENCE_SECONDS:
-                    raise Trouble(f"lost track of operation {operation.id}, which may go on: {error}") from None
+                    raise OperationalError(
+                        f"lost track of operation {operation.id}, which may go on: {error}"
+                    ) from None
         return reply
 
     def _call(
@@ -95,7 +97,7 @@ class Target:
             return asyncio.run(call())
         except CallFailed as error:
             if error.never_sent and self.address == _local_address(self.settings):
-                raise Trouble(f"{error} (to reach another member, give --address)") from None
+                raise OperationalError(f"{error} (to reach another member, give --address)") from None
             raise
 
     def token(self) -> str:
@@ -108,7 +110,7 @@ class Target:
         state = Layout.of(self.settings).state if self.settings.pgdata else self.settings.state_dir
         if is_local and state:
             return read_secret_file("the member's token file", state / "token")
-        raise BadSettings("this command needs the token; set PGPOD_TOKEN or PGPOD_TOKEN_FILE, or give --token-file")
+        raise ConfigError("this command needs the token; set PGPOD_TOKEN or PGPOD_TOKEN_FILE, or give --token-file")
 
 
 def _local_address(settings: Settings) -> str:
@@ -124,7 +126,7 @@ def _tls_context(settings: Settings) -> ssl.SSLContext:
     try:
         return verifying_context(authority)
     except OSError as error:
-        raise BadSettings(f"PGPOD_TLS_CA is {str(authority)!r}: {error.strerror}; name a PEM certificate") from None
+        raise ConfigError(f"PGPOD_TLS_CA is {str(authority)!r}: {error.strerror}; name a PEM certificate") from None
 
 
 def connection_options(command: Callable[..., None]) -> Callable[..., None]:

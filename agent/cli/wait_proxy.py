@@ -16,7 +16,7 @@ from agent.control.proxy import quit_proxy, wait_for_proxy
 from agent.settings.load import Source
 from agent.settings.model import Settings
 from agent.system.children import Children
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 
 log = logging.getLogger(__name__)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -52,7 +52,7 @@ def _load(*more_variables: str) -> Settings:
 async def _wait_and_run(command: Sequence[str], then_quit: bool) -> int:
     try:
         settings = _load("PGPOD_CONFIG")
-    except BadSettings:
+    except ConfigError:
         # A broken file must not keep the Job from ending.
         if then_quit:
             await quit_proxy(_load())
@@ -91,7 +91,7 @@ async def _wait_unless_stopped(settings: Settings) -> int | None:
 async def _run(command: Sequence[str]) -> int:
     try:
         child = Children().spawn(command, stdin=None, cwd=None, own_session=False)
-    except Trouble as error:
+    except OperationalError as error:
         return _report_unstarted(command, str(error))
     for number in _PASSED_ON:
         asyncio.get_running_loop().add_signal_handler(number, child.signal, number)

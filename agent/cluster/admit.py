@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from agent.member.intent import Intent
 from agent.wire.errors import Code, Refusal
 from agent.wire.operations import DemoteRequest, PromoteRequest, ReinitRequest, Request
-from agent.wire.peer import Holding, Report
+from agent.wire.peer import DataState, Report
 from agent.wire.status import Role
 
 
@@ -36,7 +36,7 @@ def admit(kind: str, request: Request, view: View) -> Intent:
     intent, me = view.intent, view.me
     check_guards(request, me)
     if kind in ("fence", "unfence"):
-        return intent.but(is_fenced=kind == "fence")
+        return intent.replace(is_fenced=kind == "fence")
     if me.is_terminating:
         raise Refusal(Code.NOT_READY, f"{me.name} is stopping; ask another member, or wait for it to come back")
     if isinstance(request, DemoteRequest):
@@ -45,7 +45,7 @@ def admit(kind: str, request: Request, view: View) -> Intent:
         raise Refusal(Code.FENCED, f"{me.name} is fenced; unfence it first")
     if isinstance(request, ReinitRequest):
         return _reinit(request, view)
-    if me.holding is not Holding.USABLE and kind in ("promote", "restart"):
+    if me.holding is not DataState.USABLE and kind in ("promote", "restart"):
         raise Refusal(Code.NOT_READY, f"{me.name} has no usable data yet (it is {me.phase}); wait for it")
     if isinstance(request, PromoteRequest):
         return _promote(request, view)
@@ -58,7 +58,7 @@ def _promote(request: PromoteRequest, view: View) -> Intent:
         raise Refusal(
             Code.PRIMARY_ALIVE, f"{rival.name} at {rival.address} is the primary; use a switchover, or demote it first"
         )
-    return view.intent.but(role=Role.PRIMARY, upstream=None)
+    return view.intent.replace(role=Role.PRIMARY, upstream=None)
 
 
 def _demote(request: DemoteRequest, view: View) -> Intent:
@@ -81,4 +81,4 @@ def _reinit(request: ReinitRequest, view: View) -> Intent:
     primary = next((other for other in view.others if other.is_primary), None)
     if not primary:
         raise Refusal(Code.NO_PRIMARY, "no live primary is known to clone from; keep this data until there is one")
-    return view.intent.following(primary.address).but(reinit="discard" if request.discard else "set_aside")
+    return view.intent.following(primary.address).replace(reinit="discard" if request.discard else "set_aside")

@@ -9,17 +9,17 @@ from agent.cluster.slots import Slots
 from agent.cluster.wal_comparison import WalComparison
 from agent.member.upkeep import Upkeep
 from agent.system.waiting import poll
-from agent.wire.errors import Code, Refusal, Trouble
+from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.peer import (
     CompareWalRequest,
-    ConfirmRequest,
+    FailsafeRequest,
     JoinRequest,
-    PledgeRequest,
     ReleaseRequest,
     Report,
     RevokeReply,
     RevokeRequest,
     TakeOverRequest,
+    VoteRequest,
 )
 from agent.wire.status import ProbeReply, Role
 
@@ -43,7 +43,7 @@ class Answers:
     async def join(self, request: JoinRequest) -> Report:
         cluster = self._cluster
         cluster.peers.hear(request.report)
-        if not cluster.member.sight.is_primary:
+        if not cluster.member.observer.is_primary:
             raise Refusal(Code.NO_PRIMARY, f"{cluster.member.settings.name} is not the primary")
         cluster.peers.known.add(request.report)
         await self._upkeep.prepare_for_replicas()
@@ -52,7 +52,7 @@ class Answers:
         await self._slots.keep()
         return await self._upkeep.reply_to_joiner(await cluster.reporter.report())
 
-    async def pledge(self, request: PledgeRequest) -> Report:
+    async def pledge(self, request: VoteRequest) -> Report:
         cluster = self._cluster
         self._check_no_handover()
         if cluster.tenure:
@@ -74,7 +74,7 @@ class Answers:
         self._cluster.pledges.release(request.claim)
         return _YES
 
-    async def confirm(self, request: ConfirmRequest) -> ProbeReply:
+    async def confirm(self, request: FailsafeRequest) -> ProbeReply:
         cluster = self._cluster
         member = cluster.member
         self._check_addressee(request.name)
@@ -96,7 +96,7 @@ class Answers:
         self._check_addressee(request.candidate)
         member = self._cluster.member
         if member.intent.took_over != request.id and request.id not in member.intent.revoked:
-            member.intend(member.intent.but(revoked=(*member.intent.revoked[-_REVOKED_KEPT:], request.id)))
+            member.intend(member.intent.replace(revoked=(*member.intent.revoked[-_REVOKED_KEPT:], request.id)))
         took_over = member.intent.took_over == request.id
         await member.record_intent()
         return RevokeReply(took_over=took_over)
@@ -124,7 +124,7 @@ class Answers:
                 member.guide(is_claiming=False)
         run.step("promote")
         await until_primary(member)
-        result = {"primary": member.settings.own_address, "timeLineID": member.sight.timeline}
+        result = {"primary": member.settings.own_address, "timeLineID": member.observer.timeline}
         if request.key:
             operation_id = request.id.partition(".")[0]
             cluster.operations.note_done_elsewhere(operation_id, "switchover", request.signature, request.key, result)
@@ -140,7 +140,7 @@ class Answers:
         is_serving = intent.role is Role.REPLICA and member.postmaster.is_ready and not member.is_terminating
         if not is_serving or intent.is_fenced or intent.reinit or self._cluster.pledges.current:
             raise Refusal(Code.NOT_READY, f"{member.settings.name} is {member.describe()[0]}, and cannot take over")
-        if (member.sight.system_id, member.sight.timeline) != (request.report.system_id, request.report.timeline):
+        if (member.observer.system_id, member.observer.timeline) != (request.report.system_id, request.report.timeline):
             raise Refusal(Code.TIMELINE_CHANGED, f"{member.settings.name} is not on that primary's timeline")
 
     async def _replay_and_commit(self, request: TakeOverRequest, run: Run) -> None:
@@ -151,12 +151,14 @@ class Answers:
         await check_tablespaces(member)
 
         async def has_last_checkpoint() -> bool:
-            sample = await member.sight.look()
+            sample = await member.observer.refresh()
             self._check_fitness(request)
             return sample is not None and sample.replayed >= request.report.position
 
         if not await poll(has_last_checkpoint, _REPLAY_SECONDS):
-            raise Trouble(f"{member.settings.name} did not get the shutdown checkpoint within {_REPLAY_SECONDS}s")
+            raise OperationalError(
+                f"{member.settings.name} did not get the shutdown checkpoint within {_REPLAY_SECONDS}s"
+            )
         if cluster.tenure:
             run.step("take the Lease")
             await cluster.tenure.take_from_holder(request.lease_version, request.timeline)

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from agent.cluster.choose import choose, why_unfit
 from agent.cluster.context import Cluster
-from agent.cluster.peers import Round
-from agent.cluster.wal_evidence import kin_of
+from agent.cluster.peers import PollResult
+from agent.cluster.wal_evidence import in_same_cluster
 from agent.wire.address import normal_address
 from agent.wire.errors import Code, Refusal
 from agent.wire.peer import Report
@@ -22,9 +22,9 @@ def _as_address(text: str) -> str | None:
     return None
 
 
-def ranked_candidates(cluster: Cluster, outcome: Round) -> list[Report]:
+def ranked_candidates(cluster: Cluster, outcome: PollResult) -> list[Report]:
     me = cluster.reporter.report_from_memory()
-    staying = [other for other in kin_of(me, outcome.answers.values()) if not _is_leaving(cluster, other)]
+    staying = [other for other in in_same_cluster(me, outcome.answers.values()) if not _is_leaving(cluster, other)]
     # One that does not stream may only be reconnecting. The catch-up tells, before writes are stopped.
     ranked = sorted(choose(staying), key=lambda other: (not other.is_streaming, -other.replayed))
     if not ranked:
@@ -37,7 +37,7 @@ def ranked_candidates(cluster: Cluster, outcome: Round) -> list[Report]:
     return ranked
 
 
-def named_candidate(cluster: Cluster, wanted: str, outcome: Round) -> Report:
+def named_candidate(cluster: Cluster, wanted: str, outcome: PollResult) -> Report:
     address = _as_address(wanted)
     known = next((known for known in cluster.peers.known.members if known.name == wanted), None)
     by_address = cluster.peers.peer(address).report if address in cluster.peers.addresses() and address else None

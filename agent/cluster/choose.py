@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from agent.cluster.opening import unheard_claimants, word_silence
-from agent.cluster.wal_evidence import end_of, kin_of, unheard_replicas
+from agent.cluster.wal_evidence import end_of, in_same_cluster, unheard_replicas
 from agent.control.lease import LeaseRecord, identity_of, name_of
 from agent.member.divergence import clashes, fork_passed, history_of, shared_end
 from agent.settings.values import format_size
 from agent.wire.errors import Code, Refusal
 from agent.wire.lsn import format_lsn
-from agent.wire.peer import Holding, Report
+from agent.wire.peer import DataState, Report
 from agent.wire.status import Role
 
 _FORCE = "or accept the loss with `pgpod promote --force`"
@@ -21,7 +21,7 @@ def why_unfit(report: Report) -> str | None:
         return "it is stopping"
     if report.is_fenced:
         return "it is fenced"
-    if report.holding is not Holding.USABLE or not report.is_standby or report.role is not Role.REPLICA:
+    if report.holding is not DataState.USABLE or not report.is_standby or report.role is not Role.REPLICA:
         return f"it is no running replica (it is {report.phase})"
     if report.is_diverged or report.lost_wal:
         return "it has other WAL than the primary" if report.is_diverged else "it has lost WAL that it wrote"
@@ -40,7 +40,7 @@ def choose(reports: Iterable[Report], eligible: Iterable[str] | None = None) -> 
 
 
 def next_timeline(me: Report, others: Iterable[Report], reserved_in_lease: int = 0) -> int:
-    reports = [me, *kin_of(me, others)]
+    reports = [me, *in_same_cluster(me, others)]
     # A number that this member reserved and has not reached, it has not used.
     reserved = [report.reserved.timeline for report in (me, *others) if report.reserved.by != me.name]
     return max(reserved_in_lease, *reserved, *(max(r.timeline, r.led_timeline) for r in reports)) + 1
@@ -66,13 +66,13 @@ def check_witnesses(me: Report, answers: Sequence[Report], silent: Mapping[str, 
         return
     if terms.record:
         if not terms.record.is_final:
-            _check_quorum([me, *kin_of(me, answers)], answers, terms.record, terms)
+            _check_quorum([me, *in_same_cluster(me, answers)], answers, terms.record, terms)
         return
     silent = {address: why for address, why in silent.items() if address not in terms.farewells}
     if not silent:
         return
     # The last primary's pledge keeps two claims apart that cannot see each other. A farewell cannot do that.
-    known = [me, *kin_of(me, answers)]
+    known = [me, *in_same_cluster(me, answers)]
     top = max(report.timeline for report in known)
     claimed = unheard_claimants(top, [me, *answers, *terms.farewells.values()])
     has_author = any(report.led_timeline >= top and _vouches_for_its_wal(report, terms) for report in known)
@@ -96,7 +96,7 @@ def _check_quorum(heard: Sequence[Report], answers: Iterable[Report], record: Le
     if not (record.synchronous or terms.synchronous):
         return
     leader = next((report for report in heard if _is_leader(report, record)), None)
-    blank = [report for report in answers if report.holding is not Holding.USABLE]
+    blank = [report for report in answers if report.holding is not DataState.USABLE]
     if leader and _leader_has_everything(leader, [*heard, *blank], record):
         return
     # While the quorum is being raised from zero, the leader is needed, unless it is back without its WAL.
@@ -146,7 +146,7 @@ def is_settled(me: Report, other: Report) -> bool:
 
 def best_donor(me: Report, answers: Iterable[Report]) -> Report | None:
     """The running member with the most WAL beyond this one's, along a history that this one can follow."""
-    ahead = [other for other in kin_of(me, answers) if other.is_standby and _end(other) > _end(me)]
+    ahead = [other for other in in_same_cluster(me, answers) if other.is_standby and _end(other) > _end(me)]
     return max((other for other in ahead if _can_follow(me, other)), key=_end, default=None)
 
 
@@ -168,7 +168,7 @@ def check_completeness(me: Report, pledged: Sequence[Report], terms: Terms) -> N
     allowed_loss = terms.max_lag if record and not is_synchronous else 0
     if me.lost_wal or me.is_diverged:
         raise Refusal(Code.BEHIND, f"{me.name} cannot take over: {why_unfit(me)}; promote another member, {_FORCE}")
-    for other in kin_of(me, [*pledged, *terms.farewells.values()]):
+    for other in in_same_cluster(me, [*pledged, *terms.farewells.values()]):
         is_author = other.led_timeline >= me.timeline and not other.lost_wal
         if not record and is_author and not is_settled(me, other):
             raise Refusal(
@@ -210,13 +210,13 @@ def _check_record(me: Report, pledged: Sequence[Report], record: LeaseRecord, te
             f"the last primary had come to {format_lsn(record.position)}, {format_size(loss)} further than "
             f"{me.name}; bring it back, {_FORCE}",
         )
-    settled = [report for report in (me, *kin_of(me, pledged)) if is_settled(me, report)]
+    settled = [report for report in (me, *in_same_cluster(me, pledged)) if is_settled(me, report)]
     _check_quorum(settled, pledged, record, terms)
 
 
 def _lacks_wal(report: Report, record: LeaseRecord) -> bool:
     is_short = report.is_final and end_of(report) < (record.timeline, record.position)
-    return report.holding is not Holding.USABLE or report.lost_wal is not None or is_short
+    return report.holding is not DataState.USABLE or report.lost_wal is not None or is_short
 
 
 def _recorded_loss(me: Report, record: LeaseRecord) -> int:

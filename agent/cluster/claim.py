@@ -6,8 +6,6 @@ beyond this member; check that nothing is missing; take the Lease; and only then
 
 import asyncio
 import math
-import time
-import uuid
 from collections.abc import Callable, Iterable
 
 from agent.cluster.choose import (
@@ -21,15 +19,16 @@ from agent.cluster.choose import (
 )
 from agent.cluster.context import Cluster
 from agent.cluster.operations import Run
-from agent.cluster.peers import Round
+from agent.cluster.peers import PollResult
 from agent.cluster.pledges import PLEDGE_SECONDS
-from agent.cluster.wal_evidence import kin_of
+from agent.cluster.wal_evidence import in_same_cluster
 from agent.control.lease import LeaseRecord
 from agent.member.state import new_mark
 from agent.postgres import wal_directory
+from agent.system import clock, randomness
 from agent.system.waiting import poll
-from agent.wire.errors import Code, Refusal, Trouble
-from agent.wire.peer import Holding, PledgeRequest, ReleaseRequest, Report
+from agent.wire.errors import Code, OperationalError, Refusal
+from agent.wire.peer import DataState, ReleaseRequest, Report, VoteRequest
 from agent.wire.status import Phase, Role
 
 _SETTLE_SECONDS = 20
@@ -45,7 +44,7 @@ async def assume_role(cluster: Cluster, timeline: int, took_over: str | None = N
     member = cluster.member
     before = member.intent
     leading = before.leading(timeline, member.settings.name, new_mark())
-    member.intend(leading.but(took_over=took_over or before.took_over))
+    member.intend(leading.replace(took_over=took_over or before.took_over))
     if cluster.tenure:
         cluster.tenure.begin()
     else:
@@ -55,10 +54,10 @@ async def assume_role(cluster: Cluster, timeline: int, took_over: str | None = N
     cluster.pledges.end()
     try:
         await member.record_intent()
-    except Trouble:
+    except OperationalError:
         if member.started_as is not Role.PRIMARY:
-            unled = member.intent.following(None).but(led_timeline=before.led_timeline, lineage=before.lineage)
-            member.intend(unled.but(took_over=before.took_over))
+            unled = member.intent.following(None).replace(led_timeline=before.led_timeline, lineage=before.lineage)
+            member.intend(unled.replace(took_over=before.took_over))
             raise
 
 
@@ -77,27 +76,27 @@ class Claim:
         self._run = run
         self._force = force
         self._is_automatic = is_automatic
-        self._id = uuid.uuid4().hex
+        self._id = randomness.hex_id()
         self._asked: dict[str, str] = {}
         self._judged: LeaseRecord | None = None
         self._lost: set[str] = set()
-        self._began_at = self._pledged_at = time.monotonic()
+        self._began_at = self._pledged_at = clock.now()
 
-    async def make(self, outcome: Round) -> None:
+    async def make(self, outcome: PollResult) -> None:
         cluster = self._cluster
         me, answers = cluster.reporter.report_from_memory(), list(outcome.answers.values())
         if cluster.tenure:
             await cluster.tenure.check_claim(answers)
         check_witnesses(me, answers, cluster.peers.silent_candidates(outcome), self._terms(outcome))
         record = cluster.tenure and cluster.tenure.lease.last_record
-        pledge = PledgeRequest(
+        pledge = VoteRequest(
             name=me.name,
             address=me.address,
             timeline=next_timeline(me, answers, record.reserved if record else 0),
             claim=self._id,
             force=self._force and not cluster.tenure,
         )
-        self._asked = {other.name: cluster.peers.source(other).address for other in kin_of(me, answers)}
+        self._asked = {other.name: cluster.peers.source(other).address for other in in_same_cluster(me, answers)}
         if not self._is_automatic:
             self._run.accept()
         try:
@@ -110,7 +109,7 @@ class Claim:
                     *(cluster.peers.tell(to, "/peer/v1/release", release) for to in self._asked.values())
                 )
 
-    def _terms(self, outcome: Round) -> Terms:
+    def _terms(self, outcome: PollResult) -> Terms:
         cluster = self._cluster
         settings = cluster.member.settings
         if cluster.tenure:
@@ -123,7 +122,7 @@ class Claim:
         farewells = {to: report for to, report in farewells.items() if report.role is Role.PRIMARY}
         return Terms(self._force, synchronous=cluster.synchronous.in_force, farewells=farewells)
 
-    async def _gather_and_commit(self, pledge: PledgeRequest, outcome: Round) -> None:
+    async def _gather_and_commit(self, pledge: VoteRequest, outcome: PollResult) -> None:
         cluster = self._cluster
         me, pledged = await self._gather(pledge, outcome)
         if cluster.tenure:
@@ -134,7 +133,7 @@ class Claim:
         else:
             # A former primary may have come back since its farewell. Nothing is awaited from here to the intent.
             self._check(me, pledged, outcome)
-        if cluster.pledges.current != pledge or time.monotonic() - self._pledged_at > PLEDGE_SECONDS * 0.8:
+        if cluster.pledges.current != pledge or clock.now() - self._pledged_at > PLEDGE_SECONDS * 0.8:
             raise Refusal(Code.BUSY, "the other members' pledges ran out before the promotion began; ask again")
         intent = cluster.member.intent
         if intent.is_fenced or intent.reinit or cluster.member.is_terminating:
@@ -142,7 +141,7 @@ class Claim:
         self._run.accept()
         await assume_role(cluster, pledge.timeline)
 
-    def _check(self, me: Report, pledged: list[Report], outcome: Round) -> None:
+    def _check(self, me: Report, pledged: list[Report], outcome: PollResult) -> None:
         peers = self._cluster.peers
         lost = {to: "it stopped answering" for name, to in self._asked.items() if name not in _names(pledged)}
         terms = self._terms(outcome)
@@ -150,10 +149,10 @@ class Claim:
         check_witnesses(me, pledged + _blank(outcome), peers.silent_candidates(outcome) | lost, terms)
         check_completeness(me, pledged + _blank(outcome), terms)
 
-    async def _gather(self, pledge: PledgeRequest, outcome: Round) -> tuple[Report, list[Report]]:
+    async def _gather(self, pledge: VoteRequest, outcome: PollResult) -> tuple[Report, list[Report]]:
         """Until this member has all that can be had. The time limit counts from the last sign of progress."""
         member = self._cluster.member
-        moved_at = time.monotonic()
+        moved_at = clock.now()
         replayed: dict[str, int] = {}
         replayed_at: dict[str, float] = {}
         seen: set[tuple[str, Phase, tuple[int, int], bool]] = set()
@@ -162,13 +161,13 @@ class Claim:
             me, pledged = await self._pledge_all(pledge)
             # Only what is new counts, so that a member that wavers cannot keep everyone detached.
             if news := {(report.name, report.phase, report.rank, report.is_final) for report in (me, *pledged)} - seen:
-                moved_at, seen = time.monotonic(), seen | news
+                moved_at, seen = clock.now(), seen | news
             for report in (me, *pledged):
                 if report.replayed > replayed.get(report.name, -1):
-                    replayed[report.name], replayed_at[report.name] = report.replayed, time.monotonic()
-            stalled = time.monotonic() - moved_at
-            is_out_of_time = min(stalled, time.monotonic() - max(replayed_at.values())) > _SETTLE_SECONDS
-            is_stuck = time.monotonic() - replayed_at[me.name] > _GIVE_WAY_SECONDS and not me.is_final
+                    replayed[report.name], replayed_at[report.name] = report.replayed, clock.now()
+            stalled = clock.now() - moved_at
+            is_out_of_time = min(stalled, clock.now() - max(replayed_at.values())) > _SETTLE_SECONDS
+            is_stuck = clock.now() - replayed_at[me.name] > _GIVE_WAY_SECONDS and not me.is_final
             if self._is_automatic and is_stuck and stalled > _GIVE_WAY_SECONDS / 3 and not member.guidance.donor:
                 self._give_way(me, pledged)
             if (donor := best_donor(me, pledged)) and me.is_standby and stalled < _SETTLE_SECONDS / 4:
@@ -189,7 +188,7 @@ class Claim:
                     if not is_ahead or stalled > _BYSTANDER_SECONDS:
                         return me, pledged
             elif is_out_of_time or member.failure or member.is_terminating:
-                raise Trouble(f"this member has not replayed its own WAL to the end: {member.describe()[1]}")
+                raise OperationalError(f"this member has not replayed its own WAL to the end: {member.describe()[1]}")
             await asyncio.sleep(0.01 + min(stalled / 10, 0.2))
 
     def _give_way(self, me: Report, pledged: list[Report]) -> None:
@@ -206,13 +205,13 @@ class Claim:
             return False
         if member.postmaster.started_at < self._began_at:
             member.wants_restart = True
-            member.changed.ring()
+            member.changed.notify()
             return True
         return False
 
-    async def _pledge_all(self, pledge: PledgeRequest) -> tuple[Report, list[Report]]:
+    async def _pledge_all(self, pledge: VoteRequest) -> tuple[Report, list[Report]]:
         cluster = self._cluster
-        self._pledged_at = time.monotonic()
+        self._pledged_at = clock.now()
         cluster.pledges.grant(pledge)
 
         async def ask(name: str, address: str) -> Report | Refusal | None:
@@ -225,7 +224,7 @@ class Claim:
                     return refusal
                 self._lost.add(name)
                 return None
-            except Trouble:
+            except OperationalError:
                 self._lost.add(name)
                 return None
             return report
@@ -241,8 +240,11 @@ class Claim:
         member.guide(donor=self._cluster.peers.source(donor))
 
         async def has_it() -> bool:
-            sample = await member.sight.look()
-            return sample is not None and (member.sight.timeline, sample.replayed) >= (donor.timeline, donor.replayed)
+            sample = await member.observer.refresh()
+            return sample is not None and (member.observer.timeline, sample.replayed) >= (
+                donor.timeline,
+                donor.replayed,
+            )
 
         if await poll(has_it, _FETCH_SLICE_SECONDS):
             member.guide(donor=None)
@@ -252,8 +254,8 @@ def _names(reports: Iterable[Report]) -> set[str]:
     return {report.name for report in reports}
 
 
-def _blank(outcome: Round) -> list[Report]:
-    return [report for report in outcome.answers.values() if report.holding is not Holding.USABLE]
+def _blank(outcome: PollResult) -> list[Report]:
+    return [report for report in outcome.answers.values() if report.holding is not DataState.USABLE]
 
 
 def _running(reports: Iterable[Report]) -> list[Report]:

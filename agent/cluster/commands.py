@@ -1,7 +1,6 @@
 """Turns a caller's request into an operation."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -15,7 +14,8 @@ from agent.cluster.promotion import ask_everyone, promote
 from agent.cluster.switchover import switch_over
 from agent.member.intent import Intent
 from agent.member.reloading import Reloader
-from agent.wire.errors import Code, Refusal, Trouble
+from agent.system import clock
+from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import (
     DemoteRequest,
     Operation,
@@ -91,7 +91,7 @@ class Commands:
         await member.changed.until(lambda: is_done() or is_moot() or member.is_stopping, None)
         if not is_done():
             phase, reason = member.describe()
-            raise Trouble(f"{member.settings.name} is {phase}: {reason}")
+            raise OperationalError(f"{member.settings.name} is {phase}: {reason}")
 
     async def _until_running(self) -> None:
         member = self._cluster.member
@@ -126,7 +126,7 @@ class Commands:
             if error.verdict is Verdict.OTHER_CLUSTER:
                 raise Refusal(Code.WRONG_CLUSTER, str(error)) from None
             return None
-        except Trouble:
+        except OperationalError:
             return None
         cluster.peers.hear(report, address)
         return report
@@ -148,24 +148,22 @@ class Commands:
         address = cluster.peers.source(primary).address
         body = request.model_copy(update={"member": primary.name, "expected_timeline": primary.timeline})
         headers = {"Idempotency-Key": run.keys[0] if run.keys else run.id}
-        heard_at = time.monotonic()
+        heard_at = clock.now()
         while True:
             path = f"/peer/v1/switchover?wait={'2s' if run.is_accepted else '0'}"
             try:
                 reply = await cluster.peers.send("POST", address, path, body, timeout=_FORWARD_SECONDS, headers=headers)
             except CallFailed as error:
-                if (
-                    error.never_sent and not run.is_accepted
-                ) or time.monotonic() - heard_at > _FORWARD_PATIENCE_SECONDS:
-                    raise Trouble(f"the primary stopped answering ({error}); read /cluster") from error
+                if (error.never_sent and not run.is_accepted) or clock.now() - heard_at > _FORWARD_PATIENCE_SECONDS:
+                    raise OperationalError(f"the primary stopped answering ({error}); read /cluster") from error
                 run.accept()
                 await asyncio.sleep(0.2)
                 continue
-            operation, heard_at = Operation.model_validate(reply), time.monotonic()
+            operation, heard_at = Operation.model_validate(reply), clock.now()
             run.adopt_steps(operation.steps)
             run.accept()
             if operation.error:
-                raise Trouble(operation.error.message)
+                raise OperationalError(operation.error.message)
             if operation.state is State.SUCCEEDED:
                 return operation.result
 
@@ -173,7 +171,7 @@ class Commands:
         member = self._cluster.member
         member.intend(self._admit("fence", request))
         # Even "accepted" promises that the fence holds. A failure is reported below, once PostgreSQL is down.
-        with suppress(Trouble):
+        with suppress(OperationalError):
             await member.record_intent(_FENCE_RECORD_SECONDS)
         run.accept()
         run.step("stop")
@@ -184,8 +182,8 @@ class Commands:
     async def _record(self, done: str) -> None:
         try:
             await self._cluster.member.record_intent()
-        except Trouble as error:
-            raise Trouble(f"{done}, but a restart of the agent would forget that: {error}") from None
+        except OperationalError as error:
+            raise OperationalError(f"{done}, but a restart of the agent would forget that: {error}") from None
 
     async def _unfence(self, request: Request, run: Run) -> Result:
         member = self._cluster.member
@@ -196,7 +194,7 @@ class Commands:
             self._following.review()
             intent = self._admit("unfence", request)
             # A fence is when people work on the files.
-            member.sight.forget_wal_end()
+            member.observer.forget_wal_end()
             member.intend(intent)
             run.accept()
             run.step("start")
@@ -209,7 +207,7 @@ class Commands:
         run.accept()
         run.step("restart")
         member.wants_restart, member.failure = True, None
-        member.changed.ring()
+        member.changed.notify()
         await self._until_running()
         return None
 
@@ -223,14 +221,14 @@ class Commands:
         run.step("set aside")
         try:
             await self._until(lambda: not member.intent.reinit, lambda: member.failure)
-        except Trouble:
+        except OperationalError:
             # Otherwise it would keep the old data down, waiting for room that may never come.
             if not member.is_stopping:
-                member.intend(member.intent.but(reinit=None))
+                member.intend(member.intent.replace(reinit=None))
             raise
         run.step("clone")
         await self._until_running()
-        await member.changed.until(lambda: member.sight.is_streaming, _FIRST_STREAM_SECONDS)
+        await member.changed.until(lambda: member.observer.is_streaming, _FIRST_STREAM_SECONDS)
         return None
 
     async def _reload(self, _request: Request, run: Run) -> Result:

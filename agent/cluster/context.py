@@ -1,4 +1,4 @@
-"""What every procedure and chore of the cluster is handed."""
+"""What every procedure and task of the cluster is handed."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from agent.cluster.synchronous import SynchronousReplicas
 from agent.cluster.tenure import Tenure
 from agent.member.state import Member
 from agent.status import StatusMaker
-from agent.system.waiting import Background
+from agent.system.waiting import TaskOwner
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,6 @@ class Cluster:
     promises: Promises
     synchronous: SynchronousReplicas
     operations: Operations
-    background: Background
+    background: TaskOwner
     tenure: Tenure | None
     """None without the Lease."""

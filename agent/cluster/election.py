@@ -2,8 +2,6 @@
 
 import logging
 import math
-import random
-import time
 
 from agent.cluster.choose import choose
 from agent.cluster.claim import Claim
@@ -11,20 +9,21 @@ from agent.cluster.context import Cluster
 from agent.cluster.following import Following
 from agent.cluster.opening import why_namesake_may_write, why_not_found, why_not_reopen
 from agent.cluster.operations import Result, Run
-from agent.cluster.peers import Round
+from agent.cluster.peers import PollResult
 from agent.cluster.promotion import until_primary
 from agent.cluster.reopening import step_down_if_wal_is_lost
 from agent.cluster.settling import settle_forgotten_handover
 from agent.cluster.tenure import Tenure
-from agent.cluster.wal_evidence import kin_of, unheard_replicas
+from agent.cluster.wal_evidence import in_same_cluster, unheard_replicas
 from agent.control.kubernetes import ApiError
-from agent.control.lease import LeaseRecord, Outbid, Sighting
+from agent.control.lease import Conflict, LeaseRecord, ObservedLease
 from agent.control.pods import CLUSTER_LABEL
 from agent.member.watch import Watch
 from agent.postgres.data_directory import is_standby
-from agent.system.waiting import Chore
+from agent.system import clock, randomness
+from agent.system.waiting import PeriodicTask
 from agent.wire.errors import Code, Refusal
-from agent.wire.peer import Holding, Report
+from agent.wire.peer import DataState, Report
 from agent.wire.status import Phase, Role
 
 log = logging.getLogger(__name__)
@@ -48,15 +47,15 @@ class Election:
         self._watch = watch
         self._free_since: tuple[object, float] = (None, 0)
         self._sits_out_until = self._closed_until = 0.0
-        self.chore = Chore("the election", self._decide, tenure.lease.duration / 4, longest_retry=2)
-        cluster.member.changed.on_difference(self._circumstances, self.chore.wake)
+        self.task = PeriodicTask("the election", self._decide, tenure.lease.duration / 4, longest_retry=2)
+        cluster.member.changed.on_difference(self._circumstances, self.task.wake)
 
     def _circumstances(self) -> object:
         cluster, tenure = self._cluster, self._tenure
         member, seen = cluster.member, tenure.lease.seen
         return (
-            (member.intent.role, member.intent.handover, member.failed_starts, member.sight.sample is None),
-            (member.sight.is_wal_end_due, [report.wal_end == 0 for report in cluster.peers.live_reports()]),
+            (member.intent.role, member.intent.handover, member.failed_starts, member.observer.sample is None),
+            (member.observer.is_wal_end_due, [report.wal_end == 0 for report in cluster.peers.live_reports()]),
             (seen and (seen.holder, seen.version is None), tenure.lease.error, tenure.pods.by_name),
             (tenure.ignores_silence, len(cluster.peers.live())),
         )
@@ -93,12 +92,12 @@ class Election:
             return _RETRY_SECONDS
         try:
             return await self._act(seen)
-        except (ApiError, Outbid):
+        except (ApiError, Conflict):
             return _RETRY_SECONDS / 2
 
-    def _obstacle(self, seen: Sighting) -> str | None:
+    def _obstacle(self, seen: ObservedLease) -> str | None:
         member, lease = self._cluster.member, self._tenure.lease
-        settings, own_id = member.settings, member.sight.system_id
+        settings, own_id = member.settings, member.observer.system_id
         if settings.name not in (self._tenure.pods.by_name or {}):
             label = f"{CLUSTER_LABEL}={settings.cluster}"
             return f"no Pod named {settings.name} has the label {label}; add it, or correct PGPOD_NAME"
@@ -111,14 +110,14 @@ class Election:
             )
         return None
 
-    async def _act(self, seen: Sighting) -> float | None:
+    async def _act(self, seen: ObservedLease) -> float | None:
         cluster = self._cluster
         member = cluster.member
         if member.intent.handover:
             await settle_forgotten_handover(cluster)
             return _RETRY_SECONDS if member.intent.handover else 0
         holding = cluster.reporter.report_from_memory().holding
-        if holding is Holding.EMPTY:
+        if holding is DataState.EMPTY:
             return await self._consider_founding(seen)
         if member.intent.role is Role.REPLICA:
             return await self._consider_failover()
@@ -126,7 +125,7 @@ class Election:
             return _RETRY_SECONDS
         return await self._consider_opening(seen)
 
-    async def _ask_all_pods(self) -> Round:
+    async def _ask_all_pods(self) -> PollResult:
         """A Pod that has not given its address yet is silent too."""
         cluster = self._cluster
         outcome = await cluster.peers.ask()
@@ -140,7 +139,7 @@ class Election:
         self._following.review()
         return outcome
 
-    async def _consider_founding(self, seen: Sighting) -> float | None:
+    async def _consider_founding(self, seen: ObservedLease) -> float | None:
         cluster, tenure = self._cluster, self._tenure
         member, lease = cluster.member, tenure.lease
         recorded = seen.record.system_id if seen.record else None
@@ -151,7 +150,7 @@ class Election:
         outcome = await self._ask_all_pods()
         me = cluster.reporter.report_from_memory()
         if recorded:
-            is_lost = not outcome.silent and all(other.holding is Holding.EMPTY for other in outcome.answers.values())
+            is_lost = not outcome.silent and all(other.holding is DataState.EMPTY for other in outcome.answers.values())
             return self._wait(
                 f"every member is empty, but the Lease records cluster {recorded}; bring its volumes back, "
                 f"or run `{lease.delete_command}` to found a new one"
@@ -166,8 +165,8 @@ class Election:
             return self._wait("this member is no candidate, and waits for another to found the cluster")
         if member.intent.is_fenced:
             return _RETRY_SECONDS
-        if not member.guidance.primary and me.holding is Holding.EMPTY:
-            member.intend(member.intent.but(role=Role.PRIMARY, upstream=None))
+        if not member.guidance.primary and me.holding is DataState.EMPTY:
+            member.intend(member.intent.replace(role=Role.PRIMARY, upstream=None))
             try:
                 await tenure.open(seen.version, None)
                 tenure.begin()
@@ -176,7 +175,7 @@ class Election:
                     member.intend(member.intent.following(None))
         return _RETRY_SECONDS
 
-    async def _consider_opening(self, seen: Sighting) -> float | None:
+    async def _consider_opening(self, seen: ObservedLease) -> float | None:
         cluster, tenure = self._cluster, self._tenure
         member, lease = cluster.member, tenure.lease
         was_mine = seen.record is not None and seen.record.leader == lease.identity
@@ -203,10 +202,10 @@ class Election:
         reason = why_namesake_may_write(me, outcome.answers.values()) or why_not_reopen(me, answers, silent, unheard)
         if reason:
             return self._wait(reason)
-        member.intend(member.intent.but(role=Role.PRIMARY, upstream=None))
+        member.intend(member.intent.replace(role=Role.PRIMARY, upstream=None))
         return await self._take_lease_back(seen, outcome)
 
-    async def _take_lease_back(self, seen: Sighting, outcome: Round) -> float | None:
+    async def _take_lease_back(self, seen: ObservedLease, outcome: PollResult) -> float | None:
         member, tenure = self._cluster.member, self._tenure
         lease, others = tenure.lease, set(seen.record.members if seen.record else ()) - {member.settings.name}
         # The other run may be going on by the members' promises. They give it no more once they see this write.
@@ -215,14 +214,14 @@ class Election:
             await tenure.open(seen.version, seen.record)
         finally:
             if must_outwait_promises:
-                self._closed_until = time.monotonic() + seen.duration
-        if time.monotonic() < self._closed_until:
+                self._closed_until = clock.now() + seen.duration
+        if clock.now() < self._closed_until:
             return self._wait("no other member answers, so their promises to an earlier run of this one must run out")
         if member.intent.role is Role.PRIMARY:
             tenure.begin()
         return None
 
-    def _unheard_replicas(self, me: Report, outcome: Round, record: LeaseRecord | None) -> list[str]:
+    def _unheard_replicas(self, me: Report, outcome: PollResult, record: LeaseRecord | None) -> list[str]:
         # A final position that this member has reached, or this run's own memory, shows that nothing is missing.
         was_last_primary = me.has_led and (not record or record.lock_id == me.lock_id)
         has_final_position = record and record.is_final and record.leader == self._tenure.lease.identity
@@ -237,9 +236,9 @@ class Election:
         member, watch, duration = self._cluster.member, self._watch, self._tenure.lease.duration
         if member.is_disk_full:
             return None
-        if time.monotonic() - (watch.unresponsive_since or math.inf) > duration:
+        if clock.now() - (watch.unresponsive_since or math.inf) > duration:
             return "PostgreSQL hangs"
-        if watch.progress.stall and time.monotonic() - (watch.progress.hang_since or math.inf) > duration:
+        if watch.progress.stall and clock.now() - (watch.progress.hang_since or math.inf) > duration:
             return watch.progress.stall.reason
         # A server that came up after those failures, and is being restarted on purpose, has recovered.
         has_recovered = member.postmaster.is_ready or (member.postmaster.is_stopping and member.postmaster.was_ready)
@@ -252,10 +251,10 @@ class Election:
         if cluster.member.settings.failover != "automatic" or not (reason := self._why_unable_to_serve()):
             return
         record = tenure.lease.last_record
-        others = kin_of(cluster.reporter.report_from_memory(), cluster.peers.live_reports())
+        others = in_same_cluster(cluster.reporter.report_from_memory(), cluster.peers.live_reports())
         if record and choose(others, record.members) and not tenure.lease.error:
             log.error("giving up the role, since %s", reason)
-            self._sits_out_until = time.monotonic() + tenure.lease.duration * _LEASE_PERIODS_INELIGIBLE_AFTER_RESIGNING
+            self._sits_out_until = clock.now() + tenure.lease.duration * _LEASE_PERIODS_INELIGIBLE_AFTER_RESIGNING
             tenure.resign()
 
     async def _consider_failover(self) -> float | None:
@@ -271,7 +270,7 @@ class Election:
             return self._wait("the Lease is free and PGPOD_FAILOVER is manual; run `pgpod promote` on one member")
         assert lease.seen
         if self._free_since[0] != lease.seen.since:
-            self._free_since = lease.seen.since, time.monotonic()
+            self._free_since = lease.seen.since, clock.now()
         outcome = await cluster.peers.ask(timeout=_ASK_SECONDS if self._is_early() else 2)
         if rival := next((other for other in outcome.answers.values() if other.may_write), None):
             return self._wait(f"the Lease has run out, but {rival.name} is still the primary")
@@ -282,28 +281,30 @@ class Election:
         if not (error := run.operation.error):
             return 0
         if error.code == Code.BUSY:
-            return random.uniform(0.02, 0.3)
-        return self._wait(f"no automatic failover: {error.message}") * random.uniform(2, 4)
+            return randomness.uniform(0.02, 0.3)
+        return self._wait(f"no automatic failover: {error.message}") * randomness.uniform(2, 4)
 
     def _is_early(self) -> bool:
-        return time.monotonic() - self._free_since[1] < _PREFERENCE_SECONDS
+        return clock.now() - self._free_since[1] < _PREFERENCE_SECONDS
 
-    def _why_not_contend(self, outcome: Round) -> str | None:
+    def _why_not_contend(self, outcome: PollResult) -> str | None:
         cluster, tenure = self._cluster, self._tenure
         me, record = cluster.reporter.report_from_memory(), tenure.lease.last_record
         staying = [
-            report for report in (me, *kin_of(me, outcome.answers.values())) if not tenure.is_leaving(report.name)
+            report
+            for report in (me, *in_same_cluster(me, outcome.answers.values()))
+            if not tenure.is_leaving(report.name)
         ]
         ranked = choose(staying, record.members if record else None)
         ranked.sort(key=lambda report: not record or report.address != record.successor)
-        if me not in ranked or time.monotonic() < self._sits_out_until:
+        if me not in ranked or clock.now() < self._sits_out_until:
             advice = "" if ranked else "; no other can either, so bring the last primary back, or run `pgpod promote`"
             return f"the Lease is free, and this member cannot take it unasked{advice}"
         if ranked[0] != me and self._is_early():
             return f"the Lease is free, and {ranked[0].name} is first in line"
         return None
 
-    async def _fail_over(self, outcome: Round, run: Run) -> Result:
+    async def _fail_over(self, outcome: PollResult, run: Run) -> Result:
         member = self._cluster.member
         if member.intent.role is not Role.REPLICA:
             raise Refusal(Code.BUSY, "this member was promoted meanwhile")
@@ -314,4 +315,4 @@ class Election:
         await Claim(self._cluster, run, force=False, is_automatic=True, on_waiting=on_waiting).make(outcome)
         run.step("promote")
         await until_primary(member)
-        return {"primary": member.settings.own_address, "timeLineID": member.sight.timeline}
+        return {"primary": member.settings.own_address, "timeLineID": member.observer.timeline}

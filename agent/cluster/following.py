@@ -6,10 +6,10 @@ from agent.cluster.context import Cluster
 from agent.cluster.opening import superseded_by, word_silence
 from agent.cluster.wal_comparison import WalComparison
 from agent.member.divergence import clashes, history_of
-from agent.member.guidance import Source
-from agent.system.waiting import Chore
+from agent.member.guidance import WalSource
+from agent.system.waiting import PeriodicTask
 from agent.wire.lsn import format_lsn
-from agent.wire.peer import Holding, Report
+from agent.wire.peer import DataState, Report
 from agent.wire.status import Phase, Role
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,8 @@ class Following:
         """The control plane's."""
         self.leaderless_reason: str | None = None
         """Why there is no primary, where the control plane knows better than that nobody has said to be one."""
-        self.chore = Chore("following the primary", self._review, 5)
-        cluster.member.changed.listen(self.chore.wake)
+        self.task = PeriodicTask("following the primary", self._review, 5)
+        cluster.member.changed.listen(self.task.wake)
 
     async def _review(self) -> None:
         self.review()
@@ -39,13 +39,13 @@ class Following:
         member, peers = cluster.member, cluster.peers
         if not peers.may_call:
             return
-        if member.sight.system_id and not member.intent.system_id and not member.intent.reinit:
-            member.intend(member.intent.but(system_id=member.sight.system_id))
+        if member.observer.system_id and not member.intent.system_id and not member.intent.reinit:
+            member.intend(member.intent.replace(system_id=member.observer.system_id))
         # What was found of the data goes with it. An unchanged intent is written again, if that failed before.
-        has_data = member.sight.control is not None
-        member.intend(member.intent if has_data else member.intent.but(is_diverged=False, has_stray_wal=False))
+        has_data = member.observer.control is not None
+        member.intend(member.intent if has_data else member.intent.replace(is_diverged=False, has_stray_wal=False))
         me, others = cluster.reporter.report_from_memory(), peers.live_reports()
-        if member.intent.role is Role.PRIMARY and me.holding is Holding.EMPTY and member.intent.system_id:
+        if member.intent.role is Role.PRIMARY and me.holding is DataState.EMPTY and member.intent.system_id:
             log.error("stepping down, since PGDATA is empty and held cluster %s", member.intent.system_id)
             member.intend(member.intent.following(None))
         if member.intent.role is Role.PRIMARY and (later := superseded_by(me, others)):
@@ -87,10 +87,10 @@ class Following:
         relay = self._chosen_relay(me, primary, others)
         if not relay:
             intent = intent.following(leader.address)
-        does_clash = me.holding is Holding.USABLE and clashes(history_of(me), intent.lineage, primary)
-        if me.holding is Holding.USABLE and not does_clash:
+        does_clash = me.holding is DataState.USABLE and clashes(history_of(me), intent.lineage, primary)
+        if me.holding is DataState.USABLE and not does_clash:
             reached = {timeline: mark for timeline, mark in intent.lineage.items() if timeline == me.timeline}
-            intent = intent.but(lineage=reached | primary.lineage)
+            intent = intent.replace(lineage=reached | primary.lineage)
         member.intend(intent)
         peers.known.add(primary, to=primary.members)
         member.primary_report, member.primary_heard_at = primary, peers.live()[primary.name].heard_at
@@ -101,7 +101,7 @@ class Following:
         if member.guidance.may_start:
             member.guide(waiting=None)
 
-    def _chosen_relay(self, me: Report, primary: Report, others: list[Report]) -> Source | None:
+    def _chosen_relay(self, me: Report, primary: Report, others: list[Report]) -> WalSource | None:
         """A replica that a caller told this one to follow, for as long as it streams from the same primary."""
         member, peers = self._cluster.member, self._cluster.peers
         if not member.intent.upstream or member.intent.chosen_on_timeline != primary.timeline:

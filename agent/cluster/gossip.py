@@ -1,10 +1,10 @@
 """Keeps reports flowing: at once when this member changes, often while something is amiss, and else seldom."""
 
-import time
 from collections.abc import Collection, Iterable, Mapping
 
 from agent.cluster.context import Cluster
-from agent.system.waiting import Chore
+from agent.system import clock
+from agent.system.waiting import PeriodicTask
 from agent.wire.peer import KnownMember
 from agent.wire.status import Role
 
@@ -26,34 +26,34 @@ class Gossip:
         self._has_news = False
         self._was_settled = False
         self._seen_at: dict[str, float] = {}
-        self.chore = Chore("asking the other members", self._exchange, _QUIET_SECONDS)
+        self.task = PeriodicTask("asking the other members", self._exchange, _QUIET_SECONDS)
         cluster.member.changed.listen(self._on_change)
-        cluster.member.changed.on_difference(self._unreached, self.chore.wake)
+        cluster.member.changed.on_difference(self._unreached, self.task.wake)
 
     def _unreached(self) -> list[str]:
         return [peer.address for peer in self._cluster.peers.live().values() if peer.is_yet_to_be_reached]
 
     def _is_settled(self) -> bool:
         member = self._cluster.member
-        return member.sight.is_primary or (member.sight.is_streaming and member.guidance.primary is not None)
+        return member.observer.is_primary or (member.observer.is_streaming and member.guidance.primary is not None)
 
     def _on_change(self) -> None:
         member = self._cluster.member
-        intent, sight = member.intent, member.sight
-        headline = intent.role, intent.upstream, sight.is_primary, sight.system_id, member.is_terminating
+        intent, observer = member.intent, member.observer
+        headline = intent.role, intent.upstream, observer.is_primary, observer.system_id, member.is_terminating
         # A handover has its own calls, and every other would lengthen the gap in writes.
-        is_opening = intent.wants_writes and member.postmaster.is_alive and not sight.is_primary
+        is_opening = intent.wants_writes and member.postmaster.is_alive and not observer.is_primary
         if headline != self._headline and not intent.handover and not is_opening:
             self._headline, self._has_news = headline, True
-            self.chore.wake()
+            self.task.wake()
         if self._is_settled() != self._was_settled:
             self._was_settled = not self._was_settled
-            self.chore.wake()
+            self.task.wake()
 
     async def _exchange(self) -> float:
         cluster = self._cluster
         member, peers = cluster.member, cluster.peers
-        now = time.monotonic()
+        now = clock.now()
         has_news, self._has_news = self._has_news, False
         peers.prune()
         self._forget(now)
@@ -82,10 +82,10 @@ class Gossip:
 
     def _forget(self, now: float) -> None:
         member, peers = self._cluster.member, self._cluster.peers
-        seen = {*peers.live(), *(sender["applicationName"] for sender in member.sight.senders)}
+        seen = {*peers.live(), *(sender["applicationName"] for sender in member.observer.senders)}
         self._seen_at = {
             known.name: now
-            if known.name in seen or known.address in peers.listed or not member.sight.is_primary
+            if known.name in seen or known.address in peers.listed or not member.observer.is_primary
             else self._seen_at.get(known.name, now)
             for known in peers.known.members
         }

@@ -30,4 +30,4 @@ class Known:
         kept = _Stored(members=tuple(others[name] for name in sorted(others)))
         if kept != self._stored.value:
             self._stored.save(kept)
-            self._member.changed.ring()
+            self._member.changed.notify()

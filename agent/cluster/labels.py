@@ -2,7 +2,7 @@
 
 from agent.cluster.tenure import Tenure
 from agent.member.state import Member
-from agent.system.waiting import Chore
+from agent.system.waiting import PeriodicTask
 from agent.wire.status import Role
 
 _INTERVAL_SECONDS = 60
@@ -12,8 +12,8 @@ class Labels:
     def __init__(self, member: Member, tenure: Tenure) -> None:
         self._member = member
         self._tenure = tenure
-        self.chore = Chore("labelling Pods", self._label, _INTERVAL_SECONDS, longest_retry=2)
-        member.changed.on_difference(self._circumstances, self.chore.wake)
+        self.task = PeriodicTask("labelling Pods", self._label, _INTERVAL_SECONDS, longest_retry=2)
+        member.changed.on_difference(self._circumstances, self.task.wake)
 
     def _is_leading(self) -> bool:
         member = self._member

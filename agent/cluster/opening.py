@@ -5,8 +5,8 @@ Each `why_not` function returns None for yes.
 
 from collections.abc import Collection, Iterable, Mapping
 
-from agent.cluster.wal_evidence import kin_of
-from agent.wire.peer import Holding, Report
+from agent.cluster.wal_evidence import in_same_cluster
+from agent.wire.peer import DataState, Report
 from agent.wire.status import Role
 
 
@@ -16,7 +16,7 @@ def word_silence(silent: Mapping[str, str]) -> str:
 
 def why_not_found(me: Report, answers: Iterable[Report], silent: Mapping[str, str]) -> str | None:
     for other in answers:
-        if other.holding is not Holding.EMPTY:
+        if other.holding is not DataState.EMPTY:
             return f"this member is empty and {other.name} is not, so it waits for a primary to clone; promote one"
         if other.system_id:
             return f"{other.name} is empty too, but once held cluster {other.system_id}, so initdb is not run"
@@ -39,7 +39,7 @@ def _standing(report: Report) -> tuple[int, str]:
 
 def superseded_by(me: Report, others: Iterable[Report]) -> Report | None:
     """A member on a later timeline; or a primary that was given the same timeline number later."""
-    later = [other for other in kin_of(me, others) if _standing(other) > _standing(me)]
+    later = [other for other in in_same_cluster(me, others) if _standing(other) > _standing(me)]
     return max(later, key=lambda other: (_standing(other)[0], other.may_write), default=None)
 
 
@@ -66,7 +66,7 @@ def why_not_reopen(
     if later := superseded_by(me, answers):
         return f"{later.name} is on the later timeline {_standing(later)[0]}, so this member will follow"
     for other in answers:
-        if other.role is Role.PRIMARY and other.holding is not Holding.EMPTY:
+        if other.role is Role.PRIMARY and other.holding is not DataState.EMPTY:
             return f"{other.name} at {other.address} intends to be the primary too; demote one of the two"
     if me.wal_end == 0:
         return "this former primary is finding out where its WAL ends"

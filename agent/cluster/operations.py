@@ -1,18 +1,17 @@
 """Runs what callers ask for, apart from the call itself, and remembers how it went."""
 
 import logging
-import time
-import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from agent.postgres.layout import Layout
+from agent.system import clock, randomness
 from agent.system.files import Record
 from agent.system.log import redact
-from agent.system.waiting import Background, Bell, explain
+from agent.system.waiting import Notifier, TaskOwner, explain
 from agent.wire.base import Model, rfc3339
-from agent.wire.errors import Code, Problem, Refusal, Trouble
+from agent.wire.errors import Code, OperationalError, Problem, Refusal
 from agent.wire.operations import Operation, State, TimedStep
 from agent.wire.warnings import StatusWarning
 
@@ -54,7 +53,7 @@ class Run:
         self.signature = entry.signature
         self.is_refusal = entry.is_refusal
         self.is_accepted = self.is_over
-        self.changed = Bell()
+        self.changed = Notifier()
 
     @property
     def id(self) -> str:
@@ -72,12 +71,12 @@ class Run:
         if not self.is_accepted:
             self.is_accepted = True
             self._on_accept()
-            self.changed.ring()
+            self.changed.notify()
 
     def step(self, name: str) -> None:
         if not self._open_step or self._open_step[0] != name:
             self._steps = self._steps_so_far()[-_STEPS_KEPT:]
-            self._open_step = name, time.monotonic()
+            self._open_step = name, clock.now()
 
     def adopt_steps(self, steps: list[TimedStep]) -> None:
         """Those of the member that does the work for this one."""
@@ -87,7 +86,7 @@ class Run:
         if not self._open_step:
             return self._steps
         name, began = self._open_step
-        return [*self._steps, TimedStep(name=name, seconds=round(time.monotonic() - began, 4))]
+        return [*self._steps, TimedStep(name=name, seconds=round(clock.now() - began, 4))]
 
     def end(self, result: Result, error: Problem | None, warnings: Sequence[StatusWarning] = ()) -> None:
         self.adopt_steps(self._steps_so_far())
@@ -112,7 +111,7 @@ class Operations:
     def __init__(
         self,
         layout: Layout,
-        background: Background,
+        background: TaskOwner,
         on_idle: Callable[[], None],
         warnings: Callable[[], list[StatusWarning]],
     ) -> None:
@@ -155,7 +154,7 @@ class Operations:
     def start(
         self, kind: str, work: Work, *, signature: str = "", key: str | None = None, changes_roles: bool = False
     ) -> Run:
-        operation = Operation(id=uuid.uuid4().hex, kind=kind, state=State.RUNNING, started_at=_now(), steps=[])
+        operation = Operation(id=randomness.hex_id(), kind=kind, state=State.RUNNING, started_at=_now(), steps=[])
         entry = _Entry(operation=operation, keys=(key,) if key else (), signature=signature)
         run = Run(entry, self._save if key else lambda: None)
         self._runs.append(run)
@@ -171,7 +170,7 @@ class Operations:
             self._runs.append(Run(_Entry(operation=operation, keys=(key,), signature=signature)))
 
     async def _run(self, run: Run, work: Work, changes_roles: bool) -> None:
-        began, warned_before = time.monotonic(), self._warnings()
+        began, warned_before = clock.now(), self._warnings()
         result: Result = None
         error: Problem | None = _INTERRUPTED
         try:
@@ -186,7 +185,7 @@ class Operations:
             run.end(result, error, [warning for warning in self._warnings() if warning not in warned_before])
             if self.changing_roles is run:
                 self.changing_roles = None
-            self._finish(run, error, time.monotonic() - began)
+            self._finish(run, error, clock.now() - began)
 
     async def _take_turn(self, run: Run) -> None:
         if (ahead := self.changing_roles) and ahead.kind in _SELF_STARTED:
@@ -207,7 +206,7 @@ class Operations:
             for old in [old for old in self._runs[:-_KEPT] if old.is_over]:
                 self._runs.remove(old)
             self._save()
-        run.changed.ring()
+        run.changed.notify()
         self._on_idle()
 
     def _save(self) -> None:
@@ -215,9 +214,9 @@ class Operations:
 
     async def flush(self) -> None:
         """Before a reply, so that its key is known after a crash. A bad disk must not keep the reply back."""
-        with suppress(Trouble):
+        with suppress(OperationalError):
             await self._stored.flush(_FLUSH_SECONDS)
 
 
 def _now() -> str:
-    return rfc3339(time.time())
+    return rfc3339(clock.wall_time())

@@ -5,7 +5,7 @@ import asyncio
 from pydantic import ValidationError
 
 from agent.cluster.context import Cluster
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.status import ClusterReply, SilentMember, Status
 
 _CALL_SECONDS = 1.5
@@ -20,7 +20,7 @@ async def describe_cluster(cluster: Cluster) -> ClusterReply:
     async def ask(address: str) -> Status | SilentMember:
         try:
             return Status.model_validate(await cluster.peers.send("GET", address, "/pg/status", timeout=_CALL_SECONDS))
-        except Trouble as error:
+        except OperationalError as error:
             return SilentMember(address=address, error=str(error), name=name_of(address))
         except ValidationError:
             return SilentMember(
@@ -34,7 +34,7 @@ async def describe_cluster(cluster: Cluster) -> ClusterReply:
     statuses = {reply.name: reply for reply in replies if isinstance(reply, Status)}
     heard = {status.address for status in statuses.values()}
     silent = [reply for reply in replies if isinstance(reply, SilentMember) and reply.address not in heard]
-    own_id = cluster.member.sight.system_id
+    own_id = cluster.member.observer.system_id
     primaries = [status for status in statuses.values() if status.is_primary and own_id in (None, status.system_id)]
     primary = max(primaries, key=lambda status: status.timeline, default=None)
     return ClusterReply(

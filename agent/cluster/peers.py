@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,10 +12,11 @@ from pydantic import BaseModel, ValidationError
 from agent.client import Client
 from agent.cluster.known import Known
 from agent.cluster.reporter import Reporter
-from agent.member.guidance import Source
+from agent.member.guidance import WalSource
 from agent.member.state import Member
+from agent.system import clock
 from agent.wire.address import is_named, join_address, split_address
-from agent.wire.errors import Code, Refusal, Trouble
+from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.peer import Report
 from agent.wire.warnings import StatusWarning, WarningCode
 
@@ -49,15 +49,15 @@ class Peer:
     def is_yet_to_be_reached(self) -> bool:
         """It has called under a name, which may lead to its pod's old address for as long as DNS caches it."""
         is_new = self.report is not None and self.report.session != self.answered_session
-        return is_new and time.monotonic() - self.session_since < STALE_NAME_SECONDS and is_named(self.address)
+        return is_new and clock.now() - self.session_since < STALE_NAME_SECONDS and is_named(self.address)
 
     @property
     def is_live(self) -> bool:
-        return self.report is not None and not self.error and time.monotonic() - self.heard_at < _LIVE_SECONDS
+        return self.report is not None and not self.error and clock.now() - self.heard_at < _LIVE_SECONDS
 
 
 @dataclass
-class Round:
+class PollResult:
     answers: dict[str, Report] = field(default_factory=dict)
     """By name."""
     silent: dict[str, str] = field(default_factory=dict)
@@ -80,12 +80,12 @@ class Peers:
         """Not before the proxy is ready."""
         self.callers: set[str] = set()
         """The members whose calls have reached this agent."""
-        self._started_at = time.monotonic()
+        self._started_at = clock.now()
         self._namesake: tuple[str, float] | None = None
         member.warnings.add_source(self._warnings)
 
     def _warnings(self) -> Iterator[StatusWarning]:
-        if self._namesake and time.monotonic() - self._namesake[1] < _LIVE_SECONDS:
+        if self._namesake and clock.now() - self._namesake[1] < _LIVE_SECONDS:
             yield StatusWarning(
                 code=WarningCode.DUPLICATE_NAME,
                 message=f"the agent at {self._namesake[0]} is also named {self._member.settings.name}; "
@@ -129,7 +129,7 @@ class Peers:
     def last_reports(self, addresses: Iterable[str]) -> dict[str, Report | None]:
         return {address: self.peer(address).report for address in addresses}
 
-    def source(self, report: Report) -> Source:
+    def source(self, report: Report) -> WalSource:
         """The way to a member. A second site may know its primary by a Service's name alone."""
         settings = self._member.settings
         ways = [peer.address for peer in self._peers.values() if peer.is_live and _is_from(peer, report)]
@@ -143,7 +143,7 @@ class Peers:
         peer = self.peer(address)
         is_same_host = split_address(unique[0])[0] == split_address(address)[0]
         ips = peer.ips if peer.answered_session == report.session and is_same_host and address == report.address else ()
-        return Source(
+        return WalSource(
             report.name, address, unique, report.timeline, report.session, report.is_synchronous, lock_id, ips
         )
 
@@ -152,7 +152,7 @@ class Peers:
         if report.session == member.session:
             return
         if report.name == member.settings.name:
-            self._namesake = report.address, time.monotonic()
+            self._namesake = report.address, clock.now()
             raise Refusal(Code.WRONG_MEMBER, f"two members are named {report.name}; give each its own PGPOD_NAME")
         same_member = [peer for peer in self._peers.values() if peer.is_live and _is_from(peer, report)]
         heard = self.peer(dialled or report.address)
@@ -161,14 +161,14 @@ class Peers:
         for peer in (heard, *same_member):
             last = peer.report
             if not last or last.session != report.session:
-                peer.session_since = time.monotonic()
+                peer.session_since = clock.now()
             if not last or last.session != report.session or last.serial < report.serial:
                 peer.report = report
-        heard.heard_at, heard.error = time.monotonic(), None
-        is_kin = report.system_id and report.system_id == member.sight.system_id
+        heard.heard_at, heard.error = clock.now(), None
+        is_kin = report.system_id and report.system_id == member.observer.system_id
         if is_kin and not _is_namesake_of_primary(report, member.primary_report):
             self.known.add(report)
-        member.changed.ring()
+        member.changed.notify()
 
     async def call(self, address: str, path: str, body: BaseModel, reply: type[M], timeout: float) -> M:
         """Raises `CallFailed` where no agent answered, and `Refusal` where one said no."""
@@ -188,9 +188,9 @@ class Peers:
             raise Refusal(Code.NOT_READY, "this member calls nobody until its proxy is ready; ask again then")
         return (await self._client.call(method, address, path, body, timeout=timeout, headers=headers)).check().body
 
-    async def ask(self, addresses: Iterable[str] | None = None, timeout: float = ASK_SECONDS) -> Round:
+    async def ask(self, addresses: Iterable[str] | None = None, timeout: float = ASK_SECONDS) -> PollResult:
         """Exchanges reports with those members, or with all, at once."""
-        outcome = Round()
+        outcome = PollResult()
         wanted = self.addresses() if addresses is None else list(addresses)
         if wanted:
             own = await self._reporter.report()
@@ -199,19 +199,19 @@ class Peers:
         outcome.silent = {address: why for address, why in sorted(outcome.silent.items()) if address not in heard}
         return outcome
 
-    async def _ask_one(self, peer: Peer, own: Report, timeout: float, outcome: Round) -> None:
-        peer.asked_at = asked_at = time.monotonic()
+    async def _ask_one(self, peer: Peer, own: Report, timeout: float, outcome: PollResult) -> None:
+        peer.asked_at = asked_at = clock.now()
         peer.calls_under_way += 1
         try:
             report = await self.call(peer.address, "/peer/v1/news", own, Report, timeout)
             peer.answered_session, peer.ips = report.session, self._client.ips_of(peer.address)
             self.hear(report, peer.address)
-        except Trouble as error:
+        except OperationalError as error:
             outcome.silent[peer.address] = str(error)
             if peer.heard_at < asked_at and peer.error != str(error):
                 log.log(logging.DEBUG if peer.error else logging.WARNING, "%s", error)
                 peer.error = str(error)
-                self._member.changed.ring()
+                self._member.changed.notify()
         else:
             if report.session == own.session:
                 outcome.selves.add(peer.address)
@@ -225,7 +225,7 @@ class Peers:
 
     async def tell(self, address: str, path: str, body: BaseModel, timeout: float = 1) -> None:
         """For what is only a courtesy."""
-        with suppress(Trouble):
+        with suppress(OperationalError):
             await self.send("POST", address, path, body, timeout=timeout)
 
     def yet_to_call(self) -> list[str]:
@@ -234,14 +234,14 @@ class Peers:
         Until they have called, a primary could not hand its role to this member, nor they follow it.
         """
         settings = self._member.settings
-        is_early = time.monotonic() - self._started_at < STALE_NAME_SECONDS
+        is_early = clock.now() - self._started_at < STALE_NAME_SECONDS
         if not is_early or not settings.candidate or not is_named(settings.own_address):
             return []
         # Of the first release, only a primary calls back.
         would_call = (r for r in self.live_reports() if r.is_candidate and (r.lock_id or r.is_primary))
         return sorted(report.name for report in would_call if report.name not in self.callers)
 
-    def silent_candidates(self, outcome: Round) -> dict[str, str]:
+    def silent_candidates(self, outcome: PollResult) -> dict[str, str]:
         """A member that was never heard from may be a candidate, and one that was primary counts as one."""
         bystanders = {known.address for known in self.known.members if not known.is_candidate}
         leaders = {peer.address for peer in self._peers.values() if peer.report and peer.report.led_timeline}
@@ -262,4 +262,4 @@ def _parse(address: str, model: type[M], body: Any) -> M:
     try:
         return model.model_validate(body)
     except ValidationError:
-        raise Trouble(f"{address} gave an answer that this release cannot read; check its version") from None
+        raise OperationalError(f"{address} gave an answer that this release cannot read; check its version") from None

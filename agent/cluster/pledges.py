@@ -4,7 +4,7 @@ import asyncio
 
 from agent.member.state import Member
 from agent.wire.errors import Code, Refusal
-from agent.wire.peer import PledgeRequest, Reservation
+from agent.wire.peer import Reservation, VoteRequest
 from agent.wire.status import Role
 
 PLEDGE_SECONDS = 10
@@ -22,9 +22,9 @@ class Pledges:
         self._member = member
         self._reserved_before = Reservation()
         self._timer: asyncio.TimerHandle | None = None
-        self.current: PledgeRequest | None = None
+        self.current: VoteRequest | None = None
 
-    def grant(self, request: PledgeRequest) -> None:
+    def grant(self, request: VoteRequest) -> None:
         member = self._member
         intent, name = member.intent, member.settings.name
         if self.current and self.current.name != request.name:
@@ -37,7 +37,7 @@ class Pledges:
             self._reserved_before = intent.reserved
         if intent.role is Role.PRIMARY:
             intent = intent.following(request.address)
-        member.intend(intent.but(reserved=Reservation(timeline=request.timeline, by=request.name)))
+        member.intend(intent.replace(reserved=Reservation(timeline=request.timeline, by=request.name)))
         self.current = request
         if self._timer:
             self._timer.cancel()
@@ -52,7 +52,7 @@ class Pledges:
     def release(self, claim: str) -> None:
         """The claim was given up before its timeline was used."""
         if self.current and self.current.claim == claim:
-            self._member.intend(self._member.intent.but(reserved=self._reserved_before))
+            self._member.intend(self._member.intent.replace(reserved=self._reserved_before))
             self.end()
 
     def end(self) -> None:

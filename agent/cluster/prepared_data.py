@@ -5,16 +5,16 @@ Its recovery ends on a new timeline, which every other member would then follow.
 
 import asyncio
 import logging
-import time
 
 from agent.cluster.context import Cluster
 from agent.member.intent import Intent
 from agent.postgres import prepared
 from agent.postgres.data_directory import is_moving, mark_as_standby
+from agent.system import clock
 from agent.system.files import sync_path
 from agent.system.log import redact
 from agent.system.waiting import Backoff, explain, finish_in_thread
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.peer import Report
 from agent.wire.status import Phase, Role
 
@@ -30,15 +30,15 @@ async def settle_prepared_data(cluster: Cluster) -> None:
         await member.changed.until(lambda: not member.intent.is_fenced and not is_moving(member.layout), None)
         try:
             await _settle(cluster)
-        except (Trouble, OSError) as error:
+        except (OperationalError, OSError) as error:
             member.wait_for(Phase.FAILED, redact(explain(error, log)))
             await asyncio.sleep(backoff.next_delay())
-        member.sight.forget_data()
-        member.changed.ring()
+        member.observer.forget_data()
+        member.changed.notify()
 
 
 async def _settle(cluster: Cluster) -> None:
-    from agent.archive.outside_recovery import OutsideRecovery
+    from agent.archive.restore.outside_recovery import OutsideRecovery
 
     member = cluster.member
     pgdata, settings = member.layout.pgdata, member.settings
@@ -48,14 +48,14 @@ async def _settle(cluster: Cluster) -> None:
     _check_is_to_be_opened(cluster, wanted)
     if primary := await _live_primary(cluster):
         if target or (pgdata / prepared.UNDER_WAY).exists():
-            raise Trouble(
+            raise OperationalError(
                 f"PGDATA is to be recovered to {target or 'the end of WAL'}, which would replace what the primary "
                 f"{primary.name} has written since; stop every other member to go on, or empty PGDATA to clone it"
             )
         await _become_replica(cluster, primary)
         return
     if settings.archive_command and prepared.is_not_to_archive(pgdata):
-        raise Trouble(
+        raise OperationalError(
             "PGDATA was restored with archive_mode = off, and PGPOD_ARCHIVE_COMMAND would archive it all the same, "
             "perhaps into its source's repository; unset that setting, or, if the repository is this cluster's own, "
             "delete that line from postgresql.auto.conf"
@@ -70,19 +70,19 @@ async def _settle(cluster: Cluster) -> None:
 def _check_is_to_be_opened(cluster: Cluster, wanted: dict[str, str]) -> None:
     pgdata = cluster.member.layout.pgdata
     if not any((pgdata / name).exists() for name in (prepared.RECOVERY_SIGNAL, prepared.UNDER_WAY, "standby.signal")):
-        raise Trouble(
+        raise OperationalError(
             f"PGDATA is a base backup without its WAL; to recover it, create {pgdata / prepared.RECOVERY_SIGNAL}, "
             "after adding any recovery target to postgresql.auto.conf. Never delete backup_label"
         )
     # A tool that has just restored leaves a command or a target. Without either, the old target may still be meant.
     if not (prepared.target_in(wanted) or "restore_command" in wanted) and (old := prepared.disabled_target(pgdata)):
-        raise Trouble(
+        raise OperationalError(
             f"PGDATA is to be recovered, and its postgresql.auto.conf has {old} commented out; "
             "remove the comment mark to stop there, or delete that line to recover to the end of WAL"
         )
     action = wanted.get("recovery_target_action", "promote").lower()
     if prepared.target_in(wanted) and action != "promote":
-        raise Trouble(
+        raise OperationalError(
             f"PGDATA was restored with recovery_target_action = {action}, and pgpod can only open it at the target; "
             "set that to promote in postgresql.auto.conf, or inspect the data with a plain PostgreSQL first"
         )
@@ -91,13 +91,13 @@ def _check_is_to_be_opened(cluster: Cluster, wanted: dict[str, str]) -> None:
 async def _live_primary(cluster: Cluster) -> Report | None:
     member = cluster.member
     could_have_peers = member.settings.is_clustered or member.settings.control_plane != "none"
-    deadline = time.monotonic() + (_LISTEN_SECONDS if could_have_peers else 0)
+    deadline = clock.now() + (_LISTEN_SECONDS if could_have_peers else 0)
     while True:
         await cluster.peers.ask()
         for report in cluster.peers.live_reports():
-            if report.may_write and report.system_id == member.sight.system_id:
+            if report.may_write and report.system_id == member.observer.system_id:
                 return report
-        if time.monotonic() >= deadline:
+        if clock.now() >= deadline:
             return None
         await asyncio.sleep(0.5)
 

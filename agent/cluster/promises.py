@@ -4,12 +4,12 @@ A promise covers voting for others too. It is not stored, since a volume can be 
 just started assumes that the run before it had promised. The rules have no I/O.
 """
 
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from agent.control.lease import Sighting, name_of
-from agent.wire.peer import ConfirmRequest, Report
+from agent.control.lease import ObservedLease, name_of
+from agent.system import clock
+from agent.wire.peer import FailsafeRequest, Report
 from agent.wire.status import Role
 
 
@@ -24,7 +24,7 @@ class Promise:
 
 
 def knows_of_another_primary(
-    request: ConfirmRequest, me: Report, others: Iterable[Report], seen: Sighting | None
+    request: FailsafeRequest, me: Report, others: Iterable[Report], seen: ObservedLease | None
 ) -> bool:
     """Then the holder that asks for a promise gets none."""
     if me.role is Role.PRIMARY or max(me.timeline, me.led_timeline) > request.timeline:
@@ -38,7 +38,7 @@ def knows_of_another_primary(
     return is_a_namesakes or any(o.name == name and o.may_write and o.lock_id != request.lock_id for o in others)
 
 
-def is_ended_by(promise: Promise, seen: Sighting) -> bool:
+def is_ended_by(promise: Promise, seen: ObservedLease) -> bool:
     """Whether the Lease shows that nobody relies on the promise any more."""
     record = seen.record
     # A contender whose write landed, and who never began its timeline, says nothing of the holder before it.
@@ -58,36 +58,36 @@ def _is_older(version: str, other: str | None) -> bool:
 class Promises:
     def __init__(self, lease_duration: float | None) -> None:
         """`lease_duration` is None without the Lease."""
-        self._started_at = time.monotonic()
+        self._started_at = clock.now()
         self._promises = [Promise(self._started_at + lease_duration)] if lease_duration else []
 
-    def give(self, request: ConfirmRequest) -> None:
+    def give(self, request: FailsafeRequest) -> None:
         same = [
             given for given in self._in_force() if (given.holder, given.lock_id) == (request.holder, request.lock_id)
         ]
-        until = max([time.monotonic() + request.seconds, *(given.until for given in same)])
+        until = max([clock.now() + request.seconds, *(given.until for given in same)])
         others = [given for given in self._in_force() if given not in same]
         self._promises = [*others, Promise(until, request.holder, request.lock_id, request.lease_version)]
 
-    def note_lease(self, seen: Sighting) -> bool:
+    def note_lease(self, seen: ObservedLease) -> bool:
         """Whether that ended a promise."""
         in_force = self._in_force()
         self._promises = [self._dated(promise, seen) for promise in in_force if not is_ended_by(promise, seen)]
         return len(self._promises) < len(in_force)
 
-    def _dated(self, promise: Promise, seen: Sighting) -> Promise:
+    def _dated(self, promise: Promise, seen: ObservedLease) -> Promise:
         if promise.holder or promise.lease_version is not None:
             return promise
         until = max(promise.until, self._started_at + seen.duration)
         return replace(promise, until=until, lease_version=seen.version or "")
 
     def _in_force(self) -> list[Promise]:
-        now = time.monotonic()
+        now = clock.now()
         return [promise for promise in self._promises if now < promise.until]
 
     @property
     def seconds_left(self) -> float:
-        return max([0, *(promise.until - time.monotonic() for promise in self._promises)])
+        return max([0, *(promise.until - clock.now() for promise in self._promises)])
 
     @property
     def last_given_to(self) -> tuple[str, str] | None:

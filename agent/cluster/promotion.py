@@ -2,19 +2,19 @@
 
 import asyncio
 import math
-import random
 
 from agent.cluster.admit import View, admit
 from agent.cluster.claim import Claim
 from agent.cluster.context import Cluster
 from agent.cluster.opening import unheard_claimants, why_namesake_may_write, why_not_reopen
 from agent.cluster.operations import Result, Run
-from agent.cluster.peers import ASK_SECONDS, Round
+from agent.cluster.peers import ASK_SECONDS, PollResult
 from agent.cluster.reopening import step_down_if_wal_is_lost
 from agent.cluster.wal_evidence import unheard_replicas
 from agent.member.state import Member
 from agent.postgres import tablespaces
-from agent.wire.errors import Code, Refusal, Trouble
+from agent.system import randomness
+from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import PromoteRequest
 from agent.wire.status import Role
 
@@ -31,7 +31,7 @@ async def promote(cluster: Cluster, request: PromoteRequest, run: Run) -> Result
     run.accept()
     run.step("promote")
     await until_primary(member)
-    return {"primary": member.settings.own_address, "timeLineID": member.sight.timeline}
+    return {"primary": member.settings.own_address, "timeLineID": member.observer.timeline}
 
 
 async def check_tablespaces(member: Member) -> None:
@@ -62,21 +62,21 @@ async def _claim_until_decided(cluster: Cluster, request: PromoteRequest, run: R
         except Refusal as refusal:
             if refusal.code is not Code.BUSY or not attempts_left:
                 raise
-            await asyncio.sleep(random.uniform(0.02, 0.4))
+            await asyncio.sleep(randomness.uniform(0.02, 0.4))
         else:
             return
 
 
-async def ask_everyone(cluster: Cluster, timeout: float = ASK_SECONDS) -> Round:
+async def ask_everyone(cluster: Cluster, timeout: float = ASK_SECONDS) -> PollResult:
     if not cluster.member.guidance.may_start:
         raise Refusal(Code.NOT_READY, f"not yet: {cluster.member.describe()[1]}")
     return await cluster.peers.ask(timeout=timeout)
 
 
-async def _reopen(cluster: Cluster, outcome: Round, request: PromoteRequest) -> None:
+async def _reopen(cluster: Cluster, outcome: PollResult, request: PromoteRequest) -> None:
     """For a former primary that is still asking. It has all of its own WAL, and needs no new timeline."""
     member = cluster.member
-    await member.changed.until(lambda: not member.sight.is_wal_end_due, _OPENING_SECONDS)
+    await member.changed.until(lambda: not member.observer.is_wal_end_due, _OPENING_SECONDS)
     if member.intent.role is Role.REPLICA or step_down_if_wal_is_lost(cluster, outcome.answers.values()):
         raise Refusal(Code.BUSY, "this member has become a replica meanwhile; ask again")
     if member.intent.is_fenced:
@@ -98,15 +98,15 @@ async def _reopen(cluster: Cluster, outcome: Round, request: PromoteRequest) -> 
     elif (handover := member.intent.handover) and not request.force:
         raise Refusal(Code.BUSY, f"{handover.name} has yet to say whether it took over; ask again")
     else:
-        member.intend(member.intent.but(role=Role.PRIMARY, upstream=None, handover=None))
+        member.intend(member.intent.replace(role=Role.PRIMARY, upstream=None, handover=None))
         member.guide(writes_until=math.inf, waiting=None)
 
 
 async def until_primary(member: Member, timeout: float = _PROMOTION_SECONDS) -> None:
     def is_decided() -> bool:
-        return member.sight.is_primary or not member.may_write or member.failure is not None
+        return member.observer.is_primary or not member.may_write or member.failure is not None
 
     await member.changed.until(is_decided, timeout)
-    if not member.sight.is_primary:
+    if not member.observer.is_primary:
         phase, reason = member.describe()
-        raise Trouble(f"{member.settings.name} takes no writes yet; it is {phase}: {reason}")
+        raise OperationalError(f"{member.settings.name} takes no writes yet; it is {phase}: {reason}")

@@ -8,7 +8,7 @@ from agent.cluster.opening import why_namesake_may_write
 from agent.cluster.wal_evidence import Position, find_lost_wal, find_stray_wal
 from agent.member.state import Member
 from agent.postgres.wal_end import WalFiles
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.peer import Report
 from agent.wire.status import Role
 
@@ -25,20 +25,22 @@ def step_down_if_wal_is_lost(cluster: Cluster, answers: Iterable[Report]) -> boo
     lost = stray or find_lost_wal(me, answers, _recorded_position(cluster))
     if lost:
         log.error("%s; it stays closed, and a replica is to take over", lost.reason)
-        led_timeline = member.intent.led_timeline or member.sight.timeline
+        led_timeline = member.intent.led_timeline or member.observer.timeline
         intent = member.intent.following(None)
-        member.intend(intent.but(led_timeline=led_timeline, lost_wal=lost.until, has_stray_wal=stray is not None))
+        member.intend(intent.replace(led_timeline=led_timeline, lost_wal=lost.until, has_stray_wal=stray is not None))
     return lost is not None
 
 
 def _own_digest(member: Member, position: int) -> str | None:
-    end = member.sight.wal_end
-    return WalFiles(member.layout.wal, end.history, member.sight.segment_size).digest_before(position) if end else None
+    end = member.observer.wal_end
+    return (
+        WalFiles(member.layout.wal, end.history, member.observer.segment_size).digest_before(position) if end else None
+    )
 
 
 def _recorded_position(cluster: Cluster) -> Position | None:
     # A lone member has no replica to give way to, so a person may put older data under it.
-    known = [cluster.member.sight.written] if cluster.peers.known.members else []
+    known = [cluster.member.observer.written] if cluster.peers.known.members else []
     record = cluster.tenure.lease.last_record if cluster.tenure else None
     if cluster.tenure and record and record.leader == cluster.tenure.lease.identity:
         known.append((record.timeline, record.position))
@@ -48,9 +50,9 @@ def _recorded_position(cluster: Cluster) -> Position | None:
 async def may_start_primary(cluster: Cluster) -> bool:
     """The data may have changed since the control plane consented: by a crash, or by hand while it was fenced."""
     member = cluster.member
-    if member.intent.system_id not in (None, member.sight.system_id):
-        raise Trouble(
-            f"PGDATA now holds cluster {member.sight.system_id}, not {member.intent.system_id}; "
+    if member.intent.system_id not in (None, member.observer.system_id):
+        raise OperationalError(
+            f"PGDATA now holds cluster {member.observer.system_id}, not {member.intent.system_id}; "
             "put its data back, or restart the agent to take this data on"
         )
     outcome = await cluster.peers.ask([peer.address for peer in cluster.peers.live().values()], _ASK_SECONDS)
@@ -59,5 +61,5 @@ async def may_start_primary(cluster: Cluster) -> bool:
         return False
     # Those members have now heard that this one holds the Lease, and confirm no other run of it from here on.
     if cluster.tenure and (reason := why_namesake_may_write(cluster.reporter.report_from_memory(), answers)):
-        raise Trouble(reason)
+        raise OperationalError(reason)
     return True

@@ -11,7 +11,7 @@ from agent.postgres.sample import Sample
 from agent.postgres.wal_end import WalFiles
 from agent.settings.safety import safety_settings
 from agent.wire.lsn import parse_lsn
-from agent.wire.peer import Holding, Report
+from agent.wire.peer import DataState, Report
 from agent.wire.status import Phase, Role
 
 # An idle stream carries a keepalive more often than this.
@@ -31,18 +31,18 @@ class Reporter:
     async def report(self) -> Report:
         member = self._member
         is_detached = member.guidance.is_detached and not member.guidance.donor
-        if is_detached and member.postmaster.is_ready and await member.sight.has_replayed_everything():
+        if is_detached and member.postmaster.is_ready and await member.observer.has_replayed_everything():
             return self.report_from_memory(is_final=True, is_detached=True)
-        if is_detached and (member.sight.has_no_receiver or not member.postmaster.child):
+        if is_detached and (member.observer.has_no_receiver or not member.postmaster.child):
             return self.report_from_memory(is_detached=True)
         if not member.postmaster.is_frozen:
-            await member.sight.look()
+            await member.observer.refresh()
         return self.report_from_memory()
 
     def report_from_memory(self, *, is_final: bool = False, is_detached: bool = False) -> Report:
         member = self._member
-        settings, intent, sight = member.settings, member.intent, member.sight
-        sample, place = sight.sample if member.postmaster.is_ready else None, sight.place
+        settings, intent, observer = member.settings, member.intent, member.observer
+        sample, place = observer.sample if member.postmaster.is_ready else None, observer.position
         is_down = not member.postmaster.is_alive or member.postmaster.is_stopping
         self._serial += 1
         return Report(
@@ -56,24 +56,26 @@ class Reporter:
             role=intent.role,
             upstream=intent.upstream,
             holding=self._holding(),
-            system_id=sight.system_id or intent.system_id,
+            system_id=observer.system_id or intent.system_id,
             is_candidate=settings.candidate,
             is_fenced=intent.is_fenced,
             is_terminating=member.is_terminating,
             may_write=member.may_write,
-            is_primary=sight.is_primary or (sight.serves_others and member.started_as is Role.PRIMARY),
+            is_primary=observer.is_primary or (observer.serves_others and member.started_as is Role.PRIMARY),
             is_synchronous=member.guidance.synchronous_replicas > 0,
             is_standby=sample is not None and not sample.is_primary,
             is_streaming=sample is not None and sample.is_streaming,
-            timeline=sight.timeline,
+            timeline=observer.timeline,
             forks=place.history.forks if place else (),
             lineage=intent.lineage,
             led_timeline=intent.led_timeline,
             reserved=intent.reserved,
             position=place.position if place else 0,
             replayed=place.replayed if place else 0,
-            is_final=is_final or (is_down and sight.has_shut_down_as_primary),
-            oldest_wal=wal_directory.oldest_position(member.layout.wal, sight.segment_size) if sight.is_primary else 0,
+            is_final=is_final or (is_down and observer.has_shut_down_as_primary),
+            oldest_wal=wal_directory.oldest_position(member.layout.wal, observer.segment_size)
+            if observer.is_primary
+            else 0,
             data_bytes=member.size_bytes,
             slots={
                 slot["slotName"]: parse_lsn(slot["restartLsn"])
@@ -81,13 +83,13 @@ class Reporter:
                 if slot["slotName"].startswith(SLOT_PREFIX) and slot["restartLsn"]
             },
             members=self._known.members,
-            last_archived=member.archive.status().last_archived_wal if sight.is_primary else None,
+            last_archived=member.archive.status().last_archived_wal if observer.is_primary else None,
             lock_id=member.lock_id,
             supports=self._promises.last_given_to or self._streams_from(sample),
-            wal_end=sight.wal_end_position,
-            wal_end_timeline=sight.wal_end.history.timeline if sight.wal_end else 0,
+            wal_end=observer.wal_end_position,
+            wal_end_timeline=observer.wal_end.history.timeline if observer.wal_end else 0,
             is_detached=is_detached,
-            has_led=sight.written is not None and sight.written[0] == intent.led_timeline,
+            has_led=observer.written is not None and observer.written[0] == intent.led_timeline,
             lost_wal=member.lost_wal,
             is_diverged=intent.is_diverged or intent.has_stray_wal or member.has_left_recovery_unasked,
             wal_digest=self._wal_digest(sample),
@@ -104,8 +106,8 @@ class Reporter:
 
     def _wal_digest(self, sample: Sample | None) -> tuple[int, int, str] | None:
         member = self._member
-        end, place = member.sight.wal_end, member.sight.place
-        if member.intent.role is not Role.REPLICA or (member.guidance.primary and member.sight.is_streaming):
+        end, place = member.observer.wal_end, member.observer.position
+        if member.intent.role is not Role.REPLICA or (member.guidance.primary and member.observer.is_streaming):
             return None
         if end and end.last_record:
             history, position = end.history, end.last_record + 8
@@ -116,7 +118,7 @@ class Reporter:
         if position <= history.start:
             return None
         if self._digested[0] != (history, position):
-            digest = WalFiles(member.layout.wal, history, member.sight.segment_size).digest_before(position)
+            digest = WalFiles(member.layout.wal, history, member.observer.segment_size).digest_before(position)
             self._digested = (history, position), digest
         return (history.timeline, position, self._digested[1]) if self._digested[1] else None
 
@@ -128,16 +130,16 @@ class Reporter:
         is_heard = sample is not None and sample.is_streaming and sample.seconds_since_message < _STREAM_SILENCE_SECONDS
         return (upstream.name, upstream.lock_id) if upstream and upstream.lock_id and is_heard else None
 
-    def _holding(self) -> Holding:
+    def _holding(self) -> DataState:
         member = self._member
         intent = member.intent
         if intent.is_rewinding or intent.reinit or data_directory.is_moving(member.layout):
-            return Holding.UNUSABLE
+            return DataState.UNUSABLE
         if not member.postmaster.child and is_prepared(member.layout.pgdata):
-            return Holding.UNUSABLE
+            return DataState.UNUSABLE
         if member.has_reset_wal and intent.role is Role.REPLICA:
-            return Holding.UNUSABLE
-        if member.sight.control:
-            return Holding.USABLE
+            return DataState.UNUSABLE
+        if member.observer.control:
+            return DataState.USABLE
         is_being_made = member.describe()[0] in (Phase.INITIALIZING, Phase.RESTORING, Phase.CLONING)
-        return Holding.UNUSABLE if is_being_made or data_directory.entries(member.layout.pgdata) else Holding.EMPTY
+        return DataState.UNUSABLE if is_being_made or data_directory.entries(member.layout.pgdata) else DataState.EMPTY

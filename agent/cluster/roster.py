@@ -1,7 +1,6 @@
 """What the holder records in the Lease: how far it has come, and who may succeed it."""
 
 import math
-import time
 
 from agent.cluster.peers import Peers
 from agent.cluster.quorum import Quorum, Replication, wanted_members
@@ -10,6 +9,7 @@ from agent.control.pods import Pods
 from agent.member.state import Member
 from agent.postgres.config import synchronous_standby_names
 from agent.postgres.sample import Sample
+from agent.system import clock
 from agent.wire.lsn import parse_lsn
 
 _FORKS_KEPT = 32
@@ -38,15 +38,15 @@ class Roster:
         self._quorum.note_recorded()
 
     def with_progress(self, record: LeaseRecord) -> LeaseRecord:
-        sight = self._member.sight
-        if not (place := sight.place) or record.system_id not in (None, sight.system_id):
+        observer = self._member.observer
+        if not (place := observer.position) or record.system_id not in (None, observer.system_id):
             return record
         is_own = record.leader == self._lease.identity
         # The record never goes back: after a crash the control file knows less, and so does an old copy.
         if is_own and (record.timeline, record.position) > (place.history.timeline, place.replayed):
             return record
-        return record.but(
-            system_id=sight.system_id,
+        return record.replace(
+            system_id=observer.system_id,
             timeline=place.history.timeline,
             forks=place.history.forks[-_FORKS_KEPT:],
             position=place.replayed,
@@ -55,22 +55,22 @@ class Roster:
         )
 
     def present(self) -> list[str]:
-        system_id, pods = self._member.sight.system_id, self._pods.by_name or {}
+        system_id, pods = self._member.observer.system_id, self._pods.by_name or {}
         candidates = (report for report in self._peers.live_reports() if report.is_candidate and not report.is_diverged)
         return [r.name for r in candidates if r.system_id == system_id and r.timeline and r.name in pods]
 
     def with_roll(self, record: LeaseRecord, synchronous: int) -> LeaseRecord:
         """Only a live primary changes the list."""
-        sample = self._member.sight.sample
+        sample = self._member.observer.sample
         if not sample or not sample.is_primary or self._pods.by_name is None or self._lease.error:
             return record
         seen = self._replication(sample)
         wanted = self._wanted(record, seen, synchronous)
         roll = self._quorum.advance(record, wanted, synchronous, seen)
         is_reached = (set(roll.members), roll.synchronous) == ({*wanted, self._member.settings.name}, synchronous)
-        self.changing_since = None if is_reached else self.changing_since or time.monotonic()
+        self.changing_since = None if is_reached else self.changing_since or clock.now()
         flushed = {name: max(record.flushed.get(name, 0), seen.flushed.get(name, 0)) for name in roll.members}
-        return record.but(
+        return record.replace(
             members=roll.members,
             synchronous=roll.synchronous,
             synchronous_in_force=synchronous,
@@ -93,7 +93,7 @@ class Roster:
 
     def _wanted(self, record: LeaseRecord, seen: Replication, synchronous: int) -> set[str]:
         """A Pod that is only being replaced keeps its place in an asynchronous cluster."""
-        now, duration = time.monotonic(), self._lease.duration
+        now, duration = clock.now(), self._lease.duration
         present = set(self.present())
         others = {*record.members, *present} - {self._member.settings.name}
         bystanders = {known.name for known in self._peers.known.members if not known.is_candidate}

@@ -1,7 +1,7 @@
 """Finds out what became of a handover whose reply never came."""
 
 from agent.cluster.context import Cluster
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.peer import Reservation, RevokeReply, RevokeRequest
 from agent.wire.status import Phase
 
@@ -20,7 +20,7 @@ async def settle_handover(cluster: Cluster) -> None:
         try:
             reply = await cluster.peers.call(handover.address, "/peer/v1/revoke", request, RevokeReply, _REVOKE_SECONDS)
             is_revoked = not reply.took_over
-        except Trouble:
+        except OperationalError:
             is_revoked = None
     if member.intent.handover != handover or is_revoked is None:
         return
@@ -46,4 +46,4 @@ async def settle_forgotten_handover(cluster: Cluster) -> None:
 def resume(cluster: Cluster) -> None:
     member = cluster.member
     unused = Reservation(timeline=member.intent.reserved.timeline - 1, by=member.settings.name)
-    member.intend(member.intent.but(handover=None, reserved=unused))
+    member.intend(member.intent.replace(handover=None, reserved=unused))

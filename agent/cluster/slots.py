@@ -8,9 +8,9 @@ from typing import Any
 from agent.cluster.context import Cluster
 from agent.member.state import SLOT_PREFIX, slot_name
 from agent.postgres.session import SqlError
-from agent.system.waiting import Chore
+from agent.system.waiting import PeriodicTask
 from agent.wire.lsn import format_lsn, parse_lsn
-from agent.wire.peer import Holding
+from agent.wire.peer import DataState
 
 log = logging.getLogger(__name__)
 _INTERVAL_SECONDS = 10
@@ -21,20 +21,20 @@ class Slots:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._turn = asyncio.Lock()
-        self.chore = Chore("keeping replication slots", self.keep, _INTERVAL_SECONDS)
-        cluster.member.changed.on_difference(self._circumstances, self.chore.wake)
+        self.task = PeriodicTask("keeping replication slots", self.keep, _INTERVAL_SECONDS)
+        cluster.member.changed.on_difference(self._circumstances, self.task.wake)
 
     def _circumstances(self) -> object:
         member = self._cluster.member
-        return self._cluster.peers.known.members, member.sight.is_primary, member.sight.is_streaming
+        return self._cluster.peers.known.members, member.observer.is_primary, member.observer.is_streaming
 
     async def keep(self) -> None:
         cluster = self._cluster
         member = cluster.member
-        if not cluster.peers.known.members and not (member.sight.sample and member.sight.sample.slots):
+        if not cluster.peers.known.members and not (member.observer.sample and member.observer.sample.slots):
             return
         async with self._turn:
-            if member.intent.handover or not (sample := await member.sight.look()):
+            if member.intent.handover or not (sample := await member.observer.refresh()):
                 return
             ours = {slot["slotName"]: slot for slot in sample.slots if _is_ours(slot)}
             wanted = {slot_name(known.name) for known in cluster.peers.known.members}
@@ -60,11 +60,11 @@ class Slots:
     def _floors(self, *, is_primary: bool) -> dict[str, int]:
         """How far each slot that nobody streams from may move."""
         member, peers = self._cluster.member, self._cluster.peers
-        control = member.sight.read_control()
+        control = member.observer.read_control()
         if is_primary:
-            relayed = (report for report in peers.live_reports() if report.holding is Holding.USABLE)
+            relayed = (report for report in peers.live_reports() if report.holding is DataState.USABLE)
             return {slot_name(report.name): report.replayed for report in relayed if report.is_streaming}
-        if not control or not (primary := member.primary_report) or not member.sight.is_streaming:
+        if not control or not (primary := member.primary_report) or not member.observer.is_streaming:
             return {}
         return primary.slots | {slot_name(primary.name): control.redo}
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 
 from agent.client import Client
 from agent.cluster.choose import choose
@@ -11,12 +10,13 @@ from agent.cluster.following import Following
 from agent.cluster.opening import unheard_claimants, why_namesake_may_write, why_not_found, why_not_reopen
 from agent.cluster.reopening import step_down_if_wal_is_lost
 from agent.cluster.settling import settle_forgotten_handover
-from agent.cluster.wal_evidence import kin_of, unheard_replicas
+from agent.cluster.wal_evidence import in_same_cluster, unheard_replicas
 from agent.control.operator import ask_operator
 from agent.postgres.data_directory import is_standby
-from agent.system.waiting import Chore
-from agent.wire.errors import Trouble
-from agent.wire.peer import Holding
+from agent.system import clock
+from agent.system.waiting import PeriodicTask
+from agent.wire.errors import OperationalError
+from agent.wire.peer import DataState
 from agent.wire.status import Phase, Role
 
 log = logging.getLogger(__name__)
@@ -39,20 +39,20 @@ class Steward:
         self._began_at: float | None = None
         self.is_up = not self._has_operator
         cluster.peers.listed = tuple(filter(None, (*settings.peers, settings.primary)))
-        self.chore = Chore("asking the control plane", self._decide, _REFRESH_SECONDS, longest_retry=5)
-        cluster.member.changed.on_difference(self._circumstances, self.chore.wake)
+        self.task = PeriodicTask("asking the control plane", self._decide, _REFRESH_SECONDS, longest_retry=5)
+        cluster.member.changed.on_difference(self._circumstances, self.task.wake)
 
     def _circumstances(self) -> object:
         cluster = self._cluster
         intent = cluster.member.intent
         others = [(r.session, r.role, r.holding, r.wal_end == 0) for r in cluster.peers.live_reports()]
-        own = intent.role, intent.handover, cluster.member.sight.is_wal_end_due
+        own = intent.role, intent.handover, cluster.member.observer.is_wal_end_due
         return own, cluster.operations.changing_roles, sorted(others, key=str)
 
     async def _decide(self) -> float | None:
         cluster = self._cluster
         member = cluster.member
-        self._began_at = self._began_at or time.monotonic()
+        self._began_at = self._began_at or clock.now()
         if self._has_operator:
             await self._hear_operator()
         if member.intent.role is None and is_standby(member.layout.pgdata):
@@ -66,7 +66,7 @@ class Steward:
             return _WAITING_SECONDS
         if member.has_consent or member.guidance.primary:
             return None
-        if cluster.reporter.report_from_memory().holding is Holding.EMPTY:
+        if cluster.reporter.report_from_memory().holding is DataState.EMPTY:
             await self._consider_founding()
         elif member.intent.role is not Role.REPLICA:
             await self._consider_opening()
@@ -82,7 +82,7 @@ class Steward:
         that it does for any promotion."""
         cluster = self._cluster
         outcome = await cluster.peers.ask()
-        others = kin_of(cluster.reporter.report_from_memory(), outcome.answers.values())
+        others = in_same_cluster(cluster.reporter.report_from_memory(), outcome.answers.values())
         if not (ranked := choose(others)) or any(other.may_write for other in others):
             self._wait(Phase.WAITING_FOR_PEERS, "no replica can take over yet")
             return
@@ -90,26 +90,26 @@ class Steward:
         try:
             address = cluster.peers.source(ranked[0]).address
             await cluster.peers.send("POST", address, "/pg/promote", request, timeout=_PROMOTE_SECONDS)
-        except Trouble as error:
+        except OperationalError as error:
             self._wait(Phase.WAITING_FOR_PEERS, f"{ranked[0].name} was asked to: {error}")
 
     async def _hear_operator(self) -> None:
         member, peers = self._cluster.member, self._cluster.peers
         is_waiting = not member.has_consent and not member.guidance.primary
-        if time.monotonic() - self._asked_at < (_WAITING_SECONDS if is_waiting else _REFRESH_SECONDS) * 0.9:
+        if clock.now() - self._asked_at < (_WAITING_SECONDS if is_waiting else _REFRESH_SECONDS) * 0.9:
             return
         try:
             word = await ask_operator(
-                self._client, member.settings, member.secrets, member.sight.system_id, member.sight.timeline
+                self._client, member.settings, member.secrets, member.observer.system_id, member.observer.timeline
             )
-        except Trouble as error:
+        except OperationalError as error:
             self.is_up = False
             if not member.guidance.may_start or (is_waiting and member.intent.role is not Role.REPLICA):
                 member.wait_for(Phase.WAITING_FOR_CONTROL_PLANE, f"waiting for the operator: {error}")
             if member.intent.handover and not self._cluster.operations.changing_roles:
                 await settle_forgotten_handover(self._cluster)
             raise
-        self.is_up, self._asked_at, self._named = True, time.monotonic(), word.primary
+        self.is_up, self._asked_at, self._named = True, clock.now(), word.primary
         self._following.system_id_on_record = str(word.system_id) if word.system_id else None
         listed = tuple(filter(None, (*word.members, word.primary)))
         if listed != peers.listed:
@@ -133,7 +133,7 @@ class Steward:
         outcome = await peers.ask()
         self._following.review()
         me = cluster.reporter.report_from_memory()
-        if member.guidance.primary or me.holding is not Holding.EMPTY:
+        if member.guidance.primary or me.holding is not DataState.EMPTY:
             return
         if not self._is_named():
             self._following.leaderless_reason = None if self._named else "the operator names no primary yet"
@@ -149,13 +149,13 @@ class Steward:
         elif self._is_listening():
             self._wait(Phase.WAITING_FOR_PEERS, "listening for replicas of an earlier cluster before running initdb")
         else:
-            member.intend(member.intent.but(role=Role.PRIMARY, upstream=None))
+            member.intend(member.intent.replace(role=Role.PRIMARY, upstream=None))
             member.guide(writes_until=math.inf, waiting=None)
 
     def _is_listening(self) -> bool:
         member = self._cluster.member
         could_have_replicas = member.secrets.read("replication_password") and not member.settings.peers
-        is_early = time.monotonic() - (self._began_at or 0) < _LISTEN_SECONDS
+        is_early = clock.now() - (self._began_at or 0) < _LISTEN_SECONDS
         return bool(could_have_replicas and is_early and not self._has_operator)
 
     async def _consider_opening(self) -> None:
@@ -185,5 +185,5 @@ class Steward:
         elif reason := why_not_reopen(me, answers, silent, unheard):
             self._wait(Phase.WAITING_FOR_PEERS, reason)
         else:
-            member.intend(member.intent.but(role=Role.PRIMARY, upstream=None))
+            member.intend(member.intent.replace(role=Role.PRIMARY, upstream=None))
             member.guide(writes_until=math.inf, waiting=None)

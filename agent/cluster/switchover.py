@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 
 from agent.client import CallFailed
@@ -10,13 +9,14 @@ from agent.cluster.candidates import means_me, named_candidate, ranked_candidate
 from agent.cluster.choose import next_timeline, why_unfit
 from agent.cluster.context import Cluster
 from agent.cluster.operations import Result, Run
-from agent.cluster.peers import Round
+from agent.cluster.peers import PollResult
 from agent.cluster.promotion import ask_everyone, until_primary
 from agent.cluster.settling import resume, settle_handover
 from agent.member.intent import Handover
 from agent.postgres.session import SqlError
+from agent.system import clock
 from agent.system.waiting import poll
-from agent.wire.errors import Code, Refusal, Trouble
+from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.peer import Report, Reservation, TakeOverRequest
 from agent.wire.status import Phase, Role
 
@@ -35,10 +35,10 @@ async def switch_over(cluster: Cluster, wanted: str | None, run: Run) -> Result:
     member = cluster.member
     run.step("choose")
     outcome = await ask_everyone(cluster, _ASK_SECONDS)
-    if not member.sight.is_primary or not member.may_write:
+    if not member.observer.is_primary or not member.may_write:
         raise Refusal(Code.NO_PRIMARY, f"{member.settings.name} is no running primary; read /cluster, and ask again")
     if wanted and means_me(cluster, wanted):
-        return {"primary": member.settings.own_address, "timeLineID": member.sight.timeline}
+        return {"primary": member.settings.own_address, "timeLineID": member.observer.timeline}
     candidate = named_candidate(cluster, wanted, outcome) if wanted else ranked_candidates(cluster, outcome)[0]
     run.accept()
     return await _hand_to(cluster, candidate, outcome, run, pace=1)
@@ -53,20 +53,20 @@ async def hand_over(cluster: Cluster, run: Run) -> Result:
         run.step("choose")
         outcome = await ask_everyone(cluster, _ASK_SECONDS / 2)
         left = [candidate for candidate in ranked_candidates(cluster, outcome) if candidate.name not in tried]
-        if not left or not member.may_write or time.monotonic() > deadline:
-            raise Trouble("no replica took over")
+        if not left or not member.may_write or clock.now() > deadline:
+            raise OperationalError("no replica took over")
         run.accept()
         tried.add(left[0].name)
         try:
-            async with asyncio.timeout(deadline - time.monotonic()):
+            async with asyncio.timeout(deadline - clock.now()):
                 return await _hand_to(cluster, left[0], outcome, run, pace=_HURRIED)
         except TimeoutError:
-            raise Trouble("no replica took over in the time that PGPOD_STOP_TIMEOUT leaves") from None
-        except Trouble as error:
+            raise OperationalError("no replica took over in the time that PGPOD_STOP_TIMEOUT leaves") from None
+        except OperationalError as error:
             log.warning("%s", error)
 
 
-async def _hand_to(cluster: Cluster, candidate: Report, outcome: Round, run: Run, pace: float) -> Result:
+async def _hand_to(cluster: Cluster, candidate: Report, outcome: PollResult, run: Run, pace: float) -> Result:
     member = cluster.member
     address = cluster.peers.source(candidate).address
     run.step("checkpoint")
@@ -81,13 +81,13 @@ async def _hand_to(cluster: Cluster, candidate: Report, outcome: Round, run: Run
         raise Refusal(Code.NO_PRIMARY, "this member stopped being the primary meanwhile; read /cluster")
 
     run.step("stop writes")
-    member.intend(member.intent.but(handover=handover, reserved=Reservation(timeline=timeline, by=candidate.name)))
+    member.intend(member.intent.replace(handover=handover, reserved=Reservation(timeline=timeline, by=candidate.name)))
     member.announce(Phase.DEMOTING, f"handing the role to {candidate.name}")
-    await member.changed.until(lambda: member.sight.has_shut_down_as_primary or not member.postmaster.child, None)
+    await member.changed.until(lambda: member.observer.has_shut_down_as_primary or not member.postmaster.child, None)
     try:
         run.step("promote")
         await _ask_to_take_over(cluster, handover, timeline, run, _TAKE_OVER_SECONDS * pace)
-    except Trouble as error:
+    except OperationalError as error:
         run.step("settle")
         await _recover(cluster, handover, error, _RESUME_SECONDS * pace)
     return {"primary": candidate.address, "timeLineID": timeline}
@@ -106,16 +106,16 @@ async def _checkpoint(cluster: Cluster, timeout: float) -> None:
 async def _wait_for_catch_up(cluster: Cluster, candidate: Report, patience: float) -> None:
     """While writes still go on. Its own word is asked for, since a replica reports replay only now and then."""
     member, peers = cluster.member, cluster.peers
-    sample = await member.sight.look()
-    goal = sample.replayed if sample else member.sight.place.replayed if member.sight.place else 0
-    replayed, moved_at = 0, time.monotonic()
+    sample = await member.observer.refresh()
+    goal = sample.replayed if sample else member.observer.position.replayed if member.observer.position else 0
+    replayed, moved_at = 0, clock.now()
 
     async def is_decided() -> bool:
         nonlocal replayed, moved_at
         report = (await peers.ask([peers.source(candidate).address], patience)).answers.get(candidate.name)
         if report and report.is_streaming and not why_unfit(report) and report.replayed > replayed:
-            replayed, moved_at = report.replayed, time.monotonic()
-        return not report or replayed >= goal or time.monotonic() - moved_at > patience
+            replayed, moved_at = report.replayed, clock.now()
+        return not report or replayed >= goal or clock.now() - moved_at > patience
 
     await poll(is_decided, _CHECKPOINT_SECONDS)
     if replayed < goal:
@@ -124,17 +124,17 @@ async def _wait_for_catch_up(cluster: Cluster, candidate: Report, patience: floa
         )
 
 
-class _NeverAsked(Trouble):
+class _NeverAsked(OperationalError):
     """The candidate cannot have heard of this handover."""
 
 
 async def _ask_to_take_over(cluster: Cluster, handover: Handover, timeline: int, run: Run, timeout: float) -> None:
     member = cluster.member
-    if not member.sight.has_shut_down_as_primary or member.intent.handover != handover:
+    if not member.observer.has_shut_down_as_primary or member.intent.handover != handover:
         raise _NeverAsked("PostgreSQL did not shut down cleanly")
     try:
         await member.record_intent()
-    except Trouble as error:
+    except OperationalError as error:
         raise _NeverAsked(str(error)) from None
     lent: AbstractAsyncContextManager[str | None] = cluster.tenure.lend() if cluster.tenure else nullcontext()
     async with lent as version:
@@ -155,7 +155,7 @@ async def _ask_to_take_over(cluster: Cluster, handover: Handover, timeline: int,
     cluster.peers.hear(report, handover.address)
 
 
-async def _recover(cluster: Cluster, handover: Handover, error: Trouble, patience: float) -> None:
+async def _recover(cluster: Cluster, handover: Handover, error: OperationalError, patience: float) -> None:
     """Returns if the candidate did take over after all."""
     member = cluster.member
     if isinstance(error, _NeverAsked) and member.intent.handover == handover:
@@ -166,16 +166,18 @@ async def _recover(cluster: Cluster, handover: Handover, error: Trouble, patienc
         return not member.intent.handover
 
     if not await poll(is_settled, patience):
-        raise Trouble(f"{error}; writes stay stopped until {handover.name} says whether it took over")
+        raise OperationalError(f"{error}; writes stay stopped until {handover.name} says whether it took over")
     if member.intent.role is Role.PRIMARY:
-        with suppress(Trouble):
+        with suppress(OperationalError):
             await member.changed.until(lambda: member.may_write, patience)
             await until_primary(member, patience)
-        raise Trouble(f"{handover.name} did not take over ({error}); {member.settings.name} stays the primary")
+        raise OperationalError(f"{handover.name} did not take over ({error}); {member.settings.name} stays the primary")
 
     async def is_open() -> bool:
         report = (await cluster.peers.ask([handover.address])).answers.get(handover.name)
         return report is not None and report.is_primary
 
     if not await poll(is_open, patience):
-        raise Trouble(f"{handover.name} was given the role, but takes no writes yet ({error}); see its /pg/status")
+        raise OperationalError(
+            f"{handover.name} was given the role, but takes no writes yet ({error}); see its /pg/status"
+        )

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 
@@ -12,12 +11,13 @@ from agent.cluster.promises import Promises
 from agent.cluster.roster import Roster
 from agent.cluster.synchronous import SynchronousReplicas
 from agent.control.kubernetes import ApiError, KubernetesApi
-from agent.control.lease import RENEWAL_SHARE, WRITING_SHARE, Lease, LeaseRecord, Outbid, identity_of
+from agent.control.lease import RENEWAL_SHARE, WRITING_SHARE, Conflict, Lease, LeaseRecord, identity_of
 from agent.control.pods import Pods
 from agent.member.state import Member
-from agent.system.waiting import Chore
-from agent.wire.errors import Code, Refusal, Trouble
-from agent.wire.peer import ConfirmRequest, Report
+from agent.system import clock
+from agent.system.waiting import PeriodicTask
+from agent.wire.errors import Code, OperationalError, Refusal
+from agent.wire.peer import FailsafeRequest, Report
 from agent.wire.status import ProbeReply, Role
 
 log = logging.getLogger(__name__)
@@ -59,14 +59,14 @@ class Tenure:
         self.lease = Lease(api, settings, identity, member.lock_id, self._on_lease)
         self.pods = Pods(api, settings.cluster, self._on_pods)
         self._roster = Roster(member, peers, self.lease, self.pods)
-        self.chore = Chore("keeping the Lease", self._keep, settings.lease_duration, settings.lease_duration / 10)
+        self.task = PeriodicTask("keeping the Lease", self._keep, settings.lease_duration, settings.lease_duration / 10)
         member.lease_deadline = 0
         member.changed.on_difference(lambda: member.intent.role, self._note_role)
-        member.changed.on_difference(self._circumstances, self.chore.wake)
+        member.changed.on_difference(self._circumstances, self.task.wake)
 
     def _on_pods(self) -> None:
         self._peers.listed = tuple(pod.address for pod in (self.pods.by_name or {}).values() if pod.address)
-        self._member.changed.ring()
+        self._member.changed.notify()
 
     def _on_lease(self) -> None:
         seen = self.lease.seen
@@ -74,11 +74,11 @@ class Tenure:
         self.is_in_office &= not self.lease.is_a_namesakes
         self._publish()
         is_released_from_promise = seen is not None and self._promises.note_lease(seen)
-        record = self._record().but(position=0, flushed={})
+        record = self._record().replace(position=0, flushed={})
         news = self.lease.error, seen and (seen.holder, seen.version is None), record
         if news != self._last_news or is_released_from_promise:
             self._last_news = news
-            self._member.changed.ring()
+            self._member.changed.notify()
 
     def _note_role(self) -> None:
         self.is_in_office &= self._member.intent.role is Role.PRIMARY
@@ -88,8 +88,15 @@ class Tenure:
         is_leading = member.intent.role is Role.PRIMARY
         newcomers = is_leading and frozenset(self._roster.present()) - set(self._record().members)
         return (
-            (is_leading, self.is_in_office, member.started_as, member.sight.system_id, member.is_stopping, newcomers),
-            (is_leading and member.sight.is_primary, is_leading and self._synchronous.wanted),
+            (
+                is_leading,
+                self.is_in_office,
+                member.started_as,
+                member.observer.system_id,
+                member.is_stopping,
+                newcomers,
+            ),
+            (is_leading and member.observer.is_primary, is_leading and self._synchronous.wanted),
             (seen and (seen.holder, seen.version is None), self._operations.changing_roles is None),
         )
 
@@ -118,14 +125,14 @@ class Tenure:
 
     def resign(self) -> None:
         """At once, and with no more time for a shutdown than a lost Lease leaves."""
-        self.lease.held_until = time.monotonic()
+        self.lease.held_until = clock.now()
         self._member.intend(self._member.intent.following(None))
         self._publish()
 
     @contextmanager
     def ignoring_silence(self, ignores: bool) -> Iterator[None]:
         self.ignores_silence = ignores
-        self._member.changed.ring()
+        self._member.changed.notify()
         try:
             yield
         finally:
@@ -135,7 +142,7 @@ class Tenure:
         member, lease = self._member, self.lease
         async with self._turn:
             is_deleted = lease.seen is not None and lease.seen.version is None
-            if not lease.is_mine and not (is_deleted and self.is_in_office and time.monotonic() < lease.held_until):
+            if not lease.is_mine and not (is_deleted and self.is_in_office and clock.now() < lease.held_until):
                 return None
             is_leading = member.intent.role is Role.PRIMARY and not member.is_stopping
             if is_leading and not self.is_in_office:
@@ -144,14 +151,14 @@ class Tenure:
                 if not self._operations.changing_roles or self._operations.changing_roles.kind == "demote":
                     await self._release()
                 return None
-            if is_leading or time.monotonic() < lease.held_until:
+            if is_leading or clock.now() < lease.held_until:
                 return await self._renew()
             return None
 
     async def _renew(self) -> float:
         member, lease = self._member, self.lease
         interval = lease.duration * RENEWAL_SHARE
-        began = time.monotonic()
+        began = clock.now()
         record = self._roster.with_roll(self._roster.with_progress(self._record()), self._synchronous.wanted)
         assert lease.seen
         if (
@@ -165,7 +172,7 @@ class Tenure:
         try:
             await lease.hold(record, lease.seen.version)
             self._roster.note_recorded()
-        except Outbid:
+        except Conflict:
             return 0
         except ApiError as error:
             lease.failures += 1
@@ -176,14 +183,14 @@ class Tenure:
             self._publish()
         self._renewed_at, self._maybe_recorded = began, set(record.members)
         is_primary = member.intent.role is Role.PRIMARY
-        return self._pace(max(0, began + interval - time.monotonic())) if is_primary else interval
+        return self._pace(max(0, began + interval - clock.now())) if is_primary else interval
 
     def _pace(self, until_renewal: float) -> float:
         """A change of the quorum holds failovers up, so PostgreSQL is looked at more often while it is young."""
         since = self._roster.changing_since
-        if since is None or (age := time.monotonic() - since) >= until_renewal or not self._member.sight.is_primary:
+        if since is None or (age := clock.now() - since) >= until_renewal or not self._member.observer.is_primary:
             return until_renewal
-        self._member.server_spoke.ring()
+        self._member.server_spoke.notify()
         return max(age / 2, _SHORTEST_PAUSE_SECONDS)
 
     async def _ask_for_confirmation(self) -> None:
@@ -193,11 +200,11 @@ class Tenure:
         addresses = {known.name: known.address for known in self._peers.known.members}
         if not lease.is_mine or not names <= addresses.keys() or not self._record().system_id:
             return
-        timeline = max(member.sight.timeline, member.intent.led_timeline)
-        timeout, asked_at = lease.duration * RENEWAL_SHARE, time.monotonic()
+        timeline = max(member.observer.timeline, member.intent.led_timeline)
+        timeout, asked_at = lease.duration * RENEWAL_SHARE, clock.now()
 
         async def ask(name: str) -> None:
-            request = ConfirmRequest(
+            request = FailsafeRequest(
                 name=name,
                 holder=lease.identity,
                 timeline=timeline,
@@ -217,24 +224,24 @@ class Tenure:
         member, lease = self._member, self.lease
         record = self._record()
         if self._has_final_position(record):
-            record = self._roster.with_progress(record).but(is_final=True)
+            record = self._roster.with_progress(record).replace(is_final=True)
         assert lease.seen
         if lease.seen.version:
-            with suppress(Outbid):
-                await lease.release(record.but(successor=member.intent.upstream), lease.seen.version)
+            with suppress(Conflict):
+                await lease.release(record.replace(successor=member.intent.upstream), lease.seen.version)
                 log.info("released the Lease")
         self._publish()
 
     def _has_final_position(self, record: LeaseRecord) -> bool:
         """An old copy of the volume may have shut down cleanly too, but it never passed the checks for opening."""
-        sight = self._member.sight
-        if not self._was_in_office or not sight.has_shut_down_as_primary or not (control := sight.control):
+        observer = self._member.observer
+        if not self._was_in_office or not observer.has_shut_down_as_primary or not (control := observer.control):
             return False
         is_whole = (control.timeline, control.checkpoint + 1) >= (record.timeline, record.position)
         return is_whole and control.system_id == record.system_id and not self._member.lost_wal
 
     async def release_at_exit(self) -> None:
-        with suppress(Trouble):
+        with suppress(OperationalError):
             for _ in range(2):
                 await self._keep()
 
@@ -242,16 +249,16 @@ class Tenure:
         """For a founder, or a former primary that may open again."""
         name, wanted = self._member.settings.name, self._synchronous.wanted
         if record:
-            record = record.but(
+            record = record.replace(
                 members=tuple(sorted({*record.members, name})), synchronous=min(record.synchronous, wanted)
             )
         else:
             # With data but no record, nothing is known of where earlier commits are, but that they are here.
             members = tuple(sorted({name, *self._roster.present()}))
-            record = LeaseRecord(members=members, synchronous=0 if self._member.sight.control else wanted)
+            record = LeaseRecord(members=members, synchronous=0 if self._member.observer.control else wanted)
         async with self._turn:
-            sent = time.monotonic()
-            await self.lease.hold(self._roster.with_progress(record.but(synchronous_in_force=wanted)), version)
+            sent = clock.now()
+            await self.lease.hold(self._roster.with_progress(record.replace(synchronous_in_force=wanted)), version)
             self._renewed_at = sent
 
     async def check_promises(self) -> None:
@@ -272,7 +279,7 @@ class Tenure:
             seen = await lease.read()
         except ApiError as error:
             raise Refusal(Code.PRIMARY_UNREACHABLE, f"nobody can be promoted without the Lease: {error}") from None
-        if self._record().system_id not in (None, self._member.sight.system_id):
+        if self._record().system_id not in (None, self._member.observer.system_id):
             raise Refusal(Code.WRONG_CLUSTER, f"the Lease is of cluster {self._record().system_id}; check the volume")
         will_let_go = any(identity_of(report.name, report.volume) == seen.holder for report in answers)
         if (left := lease.seconds_until_free()) and not will_let_go and not lease.is_mine:
@@ -309,8 +316,8 @@ class Tenure:
 
     async def _take(self, version: str | None, record: LeaseRecord | None, timeline: int) -> None:
         try:
-            await self.open(version, (record or LeaseRecord()).but(reserved=timeline))
-        except Outbid as error:
+            await self.open(version, (record or LeaseRecord()).replace(reserved=timeline))
+        except Conflict as error:
             raise Refusal(Code.BUSY, f"{error}; ask again") from None
 
     @asynccontextmanager
@@ -330,7 +337,7 @@ class Tenure:
             if seen.version:
                 await self.open(seen.version, seen.record)
                 self._publish()
-        except Trouble:
+        except OperationalError:
             return None
         # A deleted Lease cannot be taken at any version, and opening without it has rules of its own.
         if not seen.version:

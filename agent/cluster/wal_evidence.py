@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from agent.wire.lsn import format_lsn
-from agent.wire.peer import Holding, Report
+from agent.wire.peer import DataState, Report
 from agent.wire.status import Phase
 
 Position = tuple[int, int]
@@ -22,9 +22,9 @@ class LostWal:
     reason: str
 
 
-def kin_of(me: Report, others: Iterable[Report]) -> list[Report]:
+def in_same_cluster(me: Report, others: Iterable[Report]) -> list[Report]:
     """The members that hold usable data of the same cluster."""
-    usable = (other for other in others if other.holding is Holding.USABLE and not other.is_diverged)
+    usable = (other for other in others if other.holding is DataState.USABLE and not other.is_diverged)
     return [other for other in usable if other.system_id == me.system_id]
 
 
@@ -41,8 +41,8 @@ def find_lost_wal(me: Report, answers: Iterable[Report], recorded: Position | No
         return None
     if me.is_wal_reset:
         reason = f"pg_resetwal has discarded the WAL of the former primary {me.name}"
-        return LostWal((me.timeline, me.wal_end + 1), reason) if kin_of(me, answers) else None
-    evidence = [(end_of(other), f"{other.name} has WAL up to") for other in kin_of(me, answers)]
+        return LostWal((me.timeline, me.wal_end + 1), reason) if in_same_cluster(me, answers) else None
+    evidence = [(end_of(other), f"{other.name} has WAL up to") for other in in_same_cluster(me, answers)]
     evidence += [(recorded, "it had written up to")] if recorded else []
     furthest, words = max(evidence, default=(end_of(me), ""))
     if furthest <= end_of(me):
@@ -58,7 +58,7 @@ def find_stray_wal(me: Report, answers: Iterable[Report], own_digest: Callable[[
     """A copy that was run elsewhere can have as much WAL as the replicas, and yet other WAL than every one of them."""
     ends = dict(me.forks) | {me.timeline: me.wal_end or 0}
     matches = {}
-    for other in kin_of(me, answers):
+    for other in in_same_cluster(me, answers):
         timeline, position, digest = other.wal_digest or (0, 0, "")
         # Two promotions that took one timeline number differ too; the later of those wins.
         marks = {me.lineage.get(timeline), other.lineage.get(timeline)} - {None}
@@ -85,7 +85,7 @@ def unheard_replicas(me: Report, answers: Iterable[Report], replicas: Collection
     for that answer and are still reading their WAL.
     """
     answers = list(answers)
-    unsure = [other for other in kin_of(me, answers) if other.wal_end == 0]
+    unsure = [other for other in in_same_cluster(me, answers) if other.wal_end == 0]
     if me.is_wal_reset:
         return sorted(set(replicas) - {other.name for other in answers} - {me.name})
     if not synchronous:

@@ -20,7 +20,7 @@ from agent.system.log import keep_out_of_logs
 from agent.system.trust import verifying_context
 from agent.system.waiting import Backoff
 from agent.wire.address import join_address
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 
 log = logging.getLogger(__name__)
 # A watch that a network has silently lost is noticed only when it should have ended.
@@ -37,7 +37,7 @@ _LOST = "the connection was lost"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 
 
-class ApiError(Trouble):
+class ApiError(OperationalError):
     def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status = status
@@ -47,13 +47,13 @@ class ApiError(Trouble):
 
 
 class KubernetesApi:
-    """Raises `BadSettings` when made, and makes no call until it is asked to."""
+    """Raises `ConfigError` when made, and makes no call until it is asked to."""
 
     def __init__(self, settings: Settings) -> None:
         self._account = settings.service_account_dir
         host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
         if not host or not port.isdigit():
-            raise BadSettings(
+            raise ConfigError(
                 "PGPOD_CONTROL_PLANE is 'kubernetes', but KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT "
                 "name no server; run in a pod, or set them"
             )
@@ -63,7 +63,7 @@ class KubernetesApi:
             self._tls = verifying_context(self._account / "ca.crt")
             self._token()
         except OSError as error:
-            raise BadSettings(
+            raise ConfigError(
                 f"PGPOD_SERVICE_ACCOUNT_DIR is {str(self._account)!r}, which lacks a usable token, ca.crt or namespace "
                 f"({error.strerror}); set automountServiceAccountToken to true"
             ) from None

@@ -9,7 +9,6 @@ counts from when it sent its last good write, and the others from when they last
 """
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
@@ -18,8 +17,9 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from agent.control.kubernetes import ApiError, KubernetesApi, Object
 from agent.settings.model import Settings
+from agent.system import clock
 from agent.wire.base import Model, rfc3339
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 RENEWAL_SHARE = 0.2
 WRITING_SHARE = 0.7
@@ -68,16 +68,16 @@ class LeaseRecord(Model):
     flushed: dict[str, int] = Field(default_factory=dict)
     """How far each replica has confirmed on this timeline. One that has less is an old copy."""
 
-    def but(self, **changes: object) -> "LeaseRecord":
+    def replace(self, **changes: object) -> "LeaseRecord":
         return self.model_copy(update=changes)
 
 
-class Outbid(Trouble):
+class Conflict(OperationalError):
     """The Lease has changed since the version that a write was decided on."""
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ObservedLease:
     version: str | None
     """None where the Lease is missing."""
     holder: str | None
@@ -101,7 +101,7 @@ class Lease:
         self._reachable_since = 0.0
         self.duration = settings.lease_duration
         self.identity = identity
-        self.seen: Sighting | None = None
+        self.seen: ObservedLease | None = None
         self.last_record: LeaseRecord | None = None
         """Outlives a deletion."""
         self.held_until = 0.0
@@ -143,7 +143,7 @@ class Lease:
             return 0
         # After an outage the holder gets a moment to renew first.
         free_at = max(seen.since + seen.duration, self._reachable_since + seen.duration * _GRACE_AFTER_OUTAGE)
-        return max(0, free_at - time.monotonic())
+        return max(0, free_at - clock.now())
 
     async def follow(self) -> NoReturn:
         selector = {"fieldSelector": f"metadata.name={self._name}"}
@@ -170,19 +170,19 @@ class Lease:
         spec = item.get("spec", {}) if item else {}
         duration = spec.get("leaseDurationSeconds") or max(self.duration, before.duration if before else 0)
         record, is_unreadable = _read_record(item)
-        self.seen = Sighting(
-            version, spec.get("holderIdentity") or None, duration, record, time.monotonic(), is_unreadable
+        self.seen = ObservedLease(
+            version, spec.get("holderIdentity") or None, duration, record, clock.now(), is_unreadable
         )
         self.last_record = record or self.last_record
         if version and version.isdigit():
             self._newest_version = int(version)
         if version and not self.is_mine:
-            self.held_until = min(self.held_until, time.monotonic())
+            self.held_until = min(self.held_until, clock.now())
         self._on_change()
 
     def _note_answer(self) -> None:
         if self.error:
-            self.error, self._reachable_since = None, time.monotonic()
+            self.error, self._reachable_since = None, clock.now()
             self._on_change()
 
     def _note_error(self, error: ApiError) -> None:
@@ -194,7 +194,7 @@ class Lease:
         """None where the Lease is missing, or is not what the call took it for."""
         path = self._collection if method == "POST" else f"{self._collection}/{self._name}"
         # A holder must be left the time to ask for confirmation; nobody else is in such a hurry.
-        share = RENEWAL_SHARE if time.monotonic() < self.held_until else _UNHURRIED_SHARE
+        share = RENEWAL_SHARE if clock.now() < self.held_until else _UNHURRIED_SHARE
         try:
             item = await self._api.call(method, path, body, timeout=self.duration * share)
         except ApiError as error:
@@ -205,33 +205,33 @@ class Lease:
         self._note_answer()
         return item
 
-    async def read(self) -> Sighting:
+    async def read(self) -> ObservedLease:
         before = self.seen
         self._see_reply(await self._call("GET"), before)
         assert self.seen
         return self.seen
 
-    def _see_reply(self, item: Object | None, seen_when_sent: Sighting | None) -> None:
+    def _see_reply(self, item: Object | None, seen_when_sent: ObservedLease | None) -> None:
         """A reply can be overtaken by a later one. One that was not counts even with a lower version, as after a
         restore of the API server."""
         if self.seen is seen_when_sent or (item and self._is_news(item["metadata"]["resourceVersion"])):
             self._see(item)
 
     async def hold(self, record: LeaseRecord, version: str | None) -> None:
-        """Takes or renews it; makes it where `version` is None. Raises `Outbid` or `ApiError`."""
-        sent = time.monotonic()
-        now = rfc3339(time.time())
+        """Takes or renews it; makes it where `version` is None. Raises `Conflict` or `ApiError`."""
+        sent = clock.now()
+        now = rfc3339(clock.wall_time())
         spec = {"holderIdentity": self.identity, "leaseDurationSeconds": math.ceil(self.duration), "renewTime": now}
-        record = record.but(leader=self.identity, lock_id=self._lock_id)
-        record = record.but(is_released=False, is_final=False, successor=None)
+        record = record.replace(leader=self.identity, lock_id=self._lock_id)
+        record = record.replace(is_released=False, is_final=False, successor=None)
         await self._write(spec if self.is_mine else spec | {"acquireTime": now}, record, version)
         if self.is_mine:
             self.held_until = max(self.held_until, sent + self.duration * WRITING_SHARE)
 
     async def release(self, record: LeaseRecord, version: str) -> None:
         """Only once writes have stopped."""
-        self.held_until = min(self.held_until, time.monotonic())
-        await self._write({"holderIdentity": ""}, record.but(is_released=True), version)
+        self.held_until = min(self.held_until, clock.now())
+        await self._write({"holderIdentity": ""}, record.replace(is_released=True), version)
 
     async def _write(self, spec: Object, record: LeaseRecord, version: str | None) -> None:
         metadata = {"name": self._name, "annotations": {_ANNOTATION: record.model_dump_json()}}
@@ -241,7 +241,7 @@ class Lease:
         self._unanswered = set()
         if not item:
             await self.read()
-            raise Outbid("the Lease was changed by someone else")
+            raise Conflict("the Lease was changed by someone else")
         self._see_reply(item, before)
 
 

@@ -6,7 +6,7 @@ from agent.client import Client
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets
 from agent.wire.base import Model
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.operations import Address
 
 _CALL_SECONDS = 5
@@ -34,7 +34,7 @@ async def ask_operator(
         return OperatorsWord.model_validate(reply.body)
     except ValidationError as error:
         first = error.errors()[0]
-        raise Trouble(
+        raise OperationalError(
             f"its answer is unusable ({'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}); "
             'expected {"primary": ADDRESS, "members": [ADDRESS, …]}'
         ) from None

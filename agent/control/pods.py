@@ -1,12 +1,12 @@
 """The cluster's Pods: who the members are, and the labels that Services select."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
 from agent.control.kubernetes import ApiError, KubernetesApi, Object
+from agent.system import clock
 from agent.wire.address import normal_address
 from agent.wire.status import Role
 
@@ -59,14 +59,14 @@ class Pods:
         metadata = {"labels": {_ROLE_LABEL: role}} | (
             {"annotations": {_ADDRESS_ANNOTATION: address}} if address else {}
         )
-        if (pause := self._throttled_until - time.monotonic()) > 0:
+        if (pause := self._throttled_until - clock.now()) > 0:
             # After the pause the role may be another, so the caller must decide again.
             await asyncio.sleep(pause)
             raise ApiError("the API server asked for a pause, which is now over", 429)
         try:
             await self._api.call("PATCH", f"{self._path}/{name}", {"metadata": metadata}, timeout=_CALL_SECONDS)
         except ApiError as error:
-            self._throttled_until = time.monotonic() + error.retry_after
+            self._throttled_until = clock.now() + error.retry_after
             raise
 
 

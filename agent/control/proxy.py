@@ -11,7 +11,7 @@ import aiohttp
 from agent.settings.model import Settings
 from agent.system.footprint import tls_for
 from agent.system.waiting import poll
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from probes.sidecar import KNOWN_SIDECARS, Sidecar, injected_sidecar, named_sidecar
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _NOT_LISTENING = "it does not listen"
 _HUNG_UP = "it hangs up"
 
 
-class ProxyTimeout(Trouble):
+class ProxyTimeout(OperationalError):
     """The sidecar was not ready in time."""
 
     exit_code = 69

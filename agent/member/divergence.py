@@ -19,11 +19,11 @@ def clashes(own: History, lineage: Mapping[int, str], other: Report) -> bool:
 
 def fork_passed(own: History, replayed: int, other: Report) -> int | None:
     """Where the other's history parts from this one, if replay has gone past that."""
-    parting = own.parting_point(history_of(other))
+    parting = own.divergence_point(history_of(other))
     return parting if parting is not None and replayed > parting else None
 
 
 def shared_end(one: Report, other: Report) -> int:
     """The position up to which both have the same WAL."""
-    parting = history_of(one).parting_point(history_of(other))
+    parting = history_of(one).divergence_point(history_of(other))
     return min(one.rank[1], other.rank[1], *([] if parting is None else [parting]))

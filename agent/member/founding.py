@@ -15,14 +15,14 @@ from agent.postgres import data_directory, locations, script_links
 from agent.postgres.access import NEW_HBA, after_init_scripts, read_own_rules
 from agent.postgres.conf_text import assignments, quote_name
 from agent.postgres.control_file import ClusterState, read_control_file
-from agent.postgres.postmaster import Patience, Postmaster
+from agent.postgres.postmaster import Postmaster, ShutdownTimeouts
 from agent.postgres.roles import keep_database, keep_password, keep_roles
 from agent.postgres.session import Session
 from agent.settings.wal_dir import split_initdb_arguments
 from agent.system.files import write_atomically
 from agent.system.processes import server_processes, signal_all
 from agent.system.waiting import finish_in_thread, poll
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.status import Phase
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ async def found(member: Member) -> None:
     is_new = not settings.restore_from
     await finish_in_thread(lambda: data_directory.clear_staging(layout, makes_own_tablespaces=is_new))
     if settings.restore_from:
-        from agent.archive.restore import restore_into
+        from agent.archive.restore.restorer import restore_into
 
         def report(reason: str, progress: float | None) -> None:
             member.announce(Phase.RESTORING, reason, progress)
@@ -96,7 +96,9 @@ def _passwd_stand_in(member: Member) -> dict[str, str]:
         return {}
     library = next((path for top in ("/usr/lib", "/usr/lib64") for path in _wrappers(Path(top))), None)
     if not library:
-        raise Trouble(f"initdb needs a passwd entry for user {account.uid}; add one, or install libnss-wrapper")
+        raise OperationalError(
+            f"initdb needs a passwd entry for user {account.uid}; add one, or install libnss-wrapper"
+        )
     (run / "passwd").write_text(f"postgres:x:{account.uid}:{account.gid}::/:/bin/false\n")
     (run / "group").write_text(f"postgres:x:{account.gid}:\n")
     for name in ("passwd", "group"):
@@ -126,7 +128,7 @@ async def _furnish(member: Member, scripts: Sequence[Path], *, has_temporary_pas
         server.start(config)
         await poll(has_started, _INITDB_SECONDS)
         if not server.is_ready:
-            raise Trouble(server.describe_end())
+            raise OperationalError(server.describe_end())
         await _set_up_superuser(member, session, has_temporary_password)
         await keep_database(session, settings.postgres_db or settings.postgres_user, settings.postgres_user)
         await keep_roles(session, settings, member.secrets)
@@ -142,7 +144,7 @@ async def _furnish(member: Member, scripts: Sequence[Path], *, has_temporary_pas
             await runner.run(script)
         if not server.is_alive:
             await _stop_server_of_a_script(layout.staging)
-        await server.stop(Patience(lambda: _INITDB_SECONDS, for_archiver=_INITDB_SECONDS))
+        await server.stop(ShutdownTimeouts(lambda: _INITDB_SECONDS, for_archiver=_INITDB_SECONDS))
     finally:
         session.close()
         await server.kill(gently=True)
@@ -151,7 +153,7 @@ async def _furnish(member: Member, scripts: Sequence[Path], *, has_temporary_pas
         await finish_in_thread(lambda: script_links.remove_links(layout))
     control = read_control_file(layout.staging)
     if not control or control.state is not ClusterState.SHUT_DOWN:
-        raise Trouble("PostgreSQL did not shut down cleanly after the init scripts; see its log")
+        raise OperationalError("PostgreSQL did not shut down cleanly after the init scripts; see its log")
     if pinned:
         await finish_in_thread(lambda: _unpin(member, pinned))
     await finish_in_thread(lambda: _settle_access_rules(member, shown_rule, keeps_rule=keeps_md5))

@@ -6,7 +6,7 @@ from agent.wire.status import Phase
 
 
 @dataclass(frozen=True)
-class Source:
+class WalSource:
     """A member that WAL or a copy can be had from."""
 
     name: str
@@ -30,12 +30,12 @@ class Guidance:
     may_only_found: bool = False
     """The consent ends once there is data, until the Lease has its system ID on record."""
     waiting: tuple[Phase, str] | None = (Phase.WAITING_FOR_PROXY, "the agent is starting")
-    upstream: Source | None = None
-    primary: Source | None = None
+    upstream: WalSource | None = None
+    primary: WalSource | None = None
     """The live primary, when that is another member."""
     is_detached: bool = False
     """During a change of roles: take no WAL from the upstream or the archive."""
-    donor: Source | None = None
+    donor: WalSource | None = None
     """While detached, take it from this member."""
     is_claiming: bool = False
     yet_to_call: tuple[str, ...] = ()

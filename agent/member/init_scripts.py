@@ -15,7 +15,7 @@ from typing import IO, Any
 from agent.member.state import Member
 from agent.system.children import LineReader
 from agent.system.waiting import finish_in_thread
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.status import Phase
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,9 @@ def list_scripts(directory: Path) -> list[Path]:
     except FileNotFoundError:
         return []
     except OSError as error:
-        raise Trouble(f"the init scripts in {directory} cannot be listed ({error.strerror}); check its mode") from None
+        raise OperationalError(
+            f"the init scripts in {directory} cannot be listed ({error.strerror}); check its mode"
+        ) from None
     with suppress(locale.Error):
         locale.setlocale(locale.LC_COLLATE, "")
     return [directory / name for name in sorted(sorted(names), key=locale.strxfrm)]
@@ -89,8 +91,8 @@ class InitScripts:
                 on_line=lambda line: self._log([line]),
             )
             finished.check()
-        except (Trouble, OSError, EOFError, lzma.LZMAError) as error:
-            raise Trouble(f"the init script {script} failed, so the new data was not kept: {error}") from error
+        except (OperationalError, OSError, EOFError, lzma.LZMAError) as error:
+            raise OperationalError(f"the init script {script} failed, so the new data was not kept: {error}") from error
         finally:
             self._output.drain()
             copy.unlink(missing_ok=True)

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Iterator
 from pathlib import Path
 
-from agent.archive.keeper import SLOT as ARCHIVE_SLOT
-from agent.archive.subscriptions import disabled_by_restore, forget_disabled
+from agent.archive.restore.subscriptions import disabled_by_restore, forget_disabled
+from agent.archive.wal.standby_retention import SLOT as ARCHIVE_SLOT
 from agent.member.state import SLOT_PREFIX, Member
 from agent.postgres import foreign_files, locations, tablespaces
-from agent.system.waiting import Chore
+from agent.system.waiting import PeriodicTask
 from agent.wire.status import Role
 from agent.wire.warnings import StatusWarning, WarningCode
 
@@ -26,8 +26,8 @@ class Inspection:
         self._unreadable: list[Path] = []
         self._lost_tablespace: str | None = None
         self._subscriptions: list[str] = []
-        self.chore = Chore("inspecting the data directory", self._inspect, _INTERVAL_SECONDS)
-        member.changed.on_difference(lambda: member.sight.sample is not None, self.chore.wake)
+        self.task = PeriodicTask("inspecting the data directory", self._inspect, _INTERVAL_SECONDS)
+        member.changed.on_difference(lambda: member.observer.sample is not None, self.task.wake)
         member.warnings.add_source(lambda: member.config.warnings)
         member.warnings.add_source(self._warnings)
 
@@ -37,7 +37,7 @@ class Inspection:
             await self._look_at_tablespaces()
         if self._member.postmaster.is_ready:
             await asyncio.to_thread(self._look_at_disk)
-        if self._member.sight.sample:
+        if self._member.observer.sample:
             await self._look_at_subscriptions()
 
     async def _look_at_subscriptions(self) -> None:
@@ -56,7 +56,7 @@ class Inspection:
         if problem and member.started_as is Role.REPLICA:
             # It must not be chosen as the primary. The start is then refused, with the reason.
             member.wants_restart = True
-            member.changed.ring()
+            member.changed.notify()
 
     def _look_at_disk(self) -> None:
         layout = self._member.layout
@@ -66,7 +66,7 @@ class Inspection:
 
     def _warnings(self) -> Iterator[StatusWarning]:
         member = self._member
-        if not (sample := member.sight.sample):
+        if not (sample := member.observer.sample):
             return
         if self._lost_tablespace:
             yield StatusWarning(code=WarningCode.TABLESPACE_MISSING, message=self._lost_tablespace)

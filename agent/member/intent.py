@@ -51,17 +51,19 @@ class Intent(Model):
     has_stray_wal: bool = False
     """This data took writes apart from the cluster: it was promoted by hand, or is a copy that was run elsewhere."""
 
-    def but(self, **changes: object) -> "Intent":
+    def replace(self, **changes: object) -> "Intent":
         return self.model_copy(update=changes)
 
     def following(self, upstream: str | None, chosen_on_timeline: int = 0) -> "Intent":
-        return self.but(role=Role.REPLICA, upstream=upstream, chosen_on_timeline=chosen_on_timeline, handover=None)
+        return self.replace(role=Role.REPLICA, upstream=upstream, chosen_on_timeline=chosen_on_timeline, handover=None)
 
     def leading(self, timeline: int, name: str, mark: str) -> "Intent":
         lineage = dict(sorted((self.lineage | {timeline: mark}).items())[-_LINEAGE_KEPT:])
         reserved = max(self.reserved, Reservation(timeline=timeline, by=name), key=lambda held: held.timeline)
-        leading = self.but(role=Role.PRIMARY, upstream=None, led_timeline=timeline, lineage=lineage, reserved=reserved)
-        return leading.but(lost_wal=None, is_diverged=False, has_stray_wal=False)
+        leading = self.replace(
+            role=Role.PRIMARY, upstream=None, led_timeline=timeline, lineage=lineage, reserved=reserved
+        )
+        return leading.replace(lost_wal=None, is_diverged=False, has_stray_wal=False)
 
     @property
     def wants_writes(self) -> bool:

@@ -18,7 +18,7 @@ from agent.settings.model import Settings
 from agent.system.children import Children, describe_exit
 from agent.system.files import Record
 from agent.wire.base import Model
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def _saved(config: UserConfig) -> _Saved:
 async def check_parameters(
     parameters: Mapping[str, str], layout: Layout, programs: Programs, children: Children
 ) -> None:
-    """Has PostgreSQL itself judge them. Raises `BadSettings`, or `Trouble` where it gave no verdict."""
+    """Has PostgreSQL itself judge them. Raises `ConfigError`, or `OperationalError` where it gave no verdict."""
     if not parameters:
         return
     with tempfile.TemporaryDirectory(prefix="pgpod-", dir=layout.run.parent) as name:
@@ -55,12 +55,12 @@ async def check_parameters(
         layout.account.own_tree(Path(name))
         finished = await children.run([programs / "postgres", "-C", "port", "-D", name], timeout=30)
     if finished.code < 0:
-        raise Trouble(f"postgres {describe_exit(finished.code)} while it checked the parameters")
+        raise OperationalError(f"postgres {describe_exit(finished.code)} while it checked the parameters")
     if finished.code:
         records = parse_lines(finished.output.split("\n"))
         said = " ".join(record.message for record in records if "contains errors" not in record.message)
         said = re.sub(r' in file "[^"]*" line \d+', "", said)
-        raise BadSettings(f"parameters: PostgreSQL {programs.major} says: {said}; correct or remove it")
+        raise ConfigError(f"parameters: PostgreSQL {programs.major} says: {said}; correct or remove it")
 
 
 class LiveSettings:

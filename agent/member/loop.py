@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any
@@ -15,9 +14,10 @@ from agent.member.state import Member
 from agent.postgres import data_directory
 from agent.postgres.control_file import ClusterState
 from agent.postgres.timelines import History
-from agent.system.dead_man import DeadMan
+from agent.system import clock
 from agent.system.waiting import Backoff, explain, finish_in_thread, wait_for_event
-from agent.wire.errors import Trouble
+from agent.system.watchdog import Watchdog
+from agent.wire.errors import OperationalError
 from agent.wire.peer import Report
 from agent.wire.status import Phase, Role
 
@@ -44,7 +44,7 @@ class Loop:
         self._join = join
         self._until_bootstrapped = until_bootstrapped
         self._woken = asyncio.Event()
-        self._dead_man = DeadMan(member.children, member.layout.pgdata, member.changed.ring)
+        self._watchdog = Watchdog(member.children, member.layout.pgdata, member.changed.notify)
         self._step: Step | None = None
         self._task: asyncio.Task[None] | None = None
         self._copying_from: object = None
@@ -61,7 +61,7 @@ class Loop:
         try:
             while True:
                 self._woken.clear()
-                began, facts = time.monotonic(), self._facts()
+                began, facts = clock.now(), self._facts()
                 has_data = facts.data not in (Data.EMPTY, Data.MOVING)
                 if facts.server is Server.DOWN and member.is_stopping:
                     return
@@ -77,7 +77,7 @@ class Loop:
                 self._task.cancel()
                 await asyncio.wait([self._task])
             await member.postmaster.kill(gently=True)
-            await self._dead_man.close()
+            await self._watchdog.close()
 
     def _on_change(self) -> None:
         """Stopping writes cannot wait for the loop's turn, or for a step to end."""
@@ -93,7 +93,7 @@ class Loop:
     def _keep_guard(self) -> None:
         try:
             self._guard()
-        except Trouble as error:
+        except OperationalError as error:
             log.error("stopping writes, since nothing would if the agent hung: %s", error)
             self._member.postmaster.begin_stop()
 
@@ -108,16 +108,16 @@ class Loop:
             has_moved = primary is not None and (primary.name, primary.timeline) != self._copying_from
             return not (member.is_stopping or member.intent.is_fenced or has_moved)
         # A rewind that is cut short ruins the data, so it runs for as long as it is allowed to.
-        return self._step is Step.STOP or time.monotonic() < member.stop_deadline
+        return self._step is Step.STOP or clock.now() < member.stop_deadline
 
     def _guard(self) -> None:
         member = self._member
         could_write = member.started_as is Role.PRIMARY or self._step in (Step.START_PRIMARY, Step.PROMOTE)
-        self._dead_man.set(member.watchdog_deadline if could_write and member.settings.uses_lease else None)
+        self._watchdog.set(member.watchdog_deadline if could_write and member.settings.uses_lease else None)
 
     def _facts(self) -> Facts:
         member = self._member
-        control = member.sight.control
+        control = member.observer.control
         # PostgreSQL removes standby.signal before it makes the new timeline. Killed between, it would open on the old.
         is_short_of_its_timeline = control is not None and control.timeline < member.intent.led_timeline
         return Facts(
@@ -130,7 +130,7 @@ class Loop:
             has_live_primary=member.guidance.primary is not None,
             is_stopping=member.is_stopping,
             wants_restart=member.wants_restart,
-            is_wal_end_due=member.sight.is_wal_end_due,
+            is_wal_end_due=member.observer.is_wal_end_due,
         )
 
     def _server(self) -> Server:
@@ -147,7 +147,7 @@ class Loop:
 
     def _data(self) -> Data:
         member = self._member
-        intent, primary, place = member.intent, member.primary_report, member.sight.place
+        intent, primary, place = member.intent, member.primary_report, member.observer.position
         if not member.postmaster.child:
             if data_directory.is_moving(member.layout):
                 return Data.MOVING
@@ -174,10 +174,10 @@ class Loop:
 
     def _may_hold_lost_changes(self, own: History, primary: Report) -> bool:
         """Its files may be ahead of what is left of its WAL, and pg_rewind undoes only what the WAL shows."""
-        lost, end, control = self._member.lost_wal, self._member.sight.wal_end, self._member.sight.control
+        lost, end, control = self._member.lost_wal, self._member.observer.wal_end, self._member.observer.control
         if not lost or lost[0] != own.timeline:
             return False
-        fork = own.parting_point(history_of(primary))
+        fork = own.divergence_point(history_of(primary))
         has_lost_checkpoint = end is not None and control is not None and end.position <= control.checkpoint
         return has_lost_checkpoint or (fork is not None and fork < lost[1])
 
@@ -188,7 +188,7 @@ class Loop:
 
     def _must_wait_before(self, step: Step) -> bool:
         attempt, moment = self._retry
-        return time.monotonic() < moment and attempt == self._attempt(step)
+        return clock.now() < moment and attempt == self._attempt(step)
 
     async def _rest(self, facts: Facts, step: Step, began: float) -> None:
         member = self._member
@@ -201,7 +201,7 @@ class Loop:
 
     def _seconds_until(self, *moments: float, since: float | None = None) -> float:
         """Until the first of them that had not come yet at `since`, or the next tick."""
-        now = time.monotonic()
+        now = clock.now()
         return max(0, min([now + _TICK_SECONDS, *(moment for moment in moments if moment > (since or now))]) - now)
 
     def _follow(self) -> None:
@@ -210,8 +210,8 @@ class Loop:
         guidance = member.guidance
         if (guidance.upstream, guidance.primary) != self._hurried_for:
             self._hurried_for = guidance.upstream, guidance.primary
-            if guidance.primary and not member.sight.is_streaming:
-                member.hurry_until = time.monotonic() + _HURRY_SECONDS
+            if guidance.primary and not member.observer.is_streaming:
+                member.hurry_until = clock.now() + _HURRY_SECONDS
         try:
             if (parameters := member.role_parameters()) != self._rendered:
                 member.configure()
@@ -223,7 +223,7 @@ class Loop:
         member, step = self._member, rule.step
         primary = member.guidance.primary
         self._copying_from = primary and (primary.name, primary.timeline)
-        self._step, self._rendered, began = step, None, time.monotonic()
+        self._step, self._rendered, began = step, None, clock.now()
         log.debug("%s, since %s", step.name.lower(), rule.why)
         if step is not Step.FIND_WAL_END and (step not in _STARTS or not member.crashes_in_a_row):
             member.failure = None
@@ -232,34 +232,34 @@ class Loop:
             self._on_change()
         self._task = self._step = member.progress = None
         if step in _REPLACE_DATA:
-            member.sight.forget_data()
+            member.observer.forget_data()
         if task.cancelled():
             member.activity = None
         elif error := task.exception():
             member.failure, member.activity = explain(error, log), None
             if self._until_bootstrapped and step is Step.FOUND:
-                raise Trouble(member.failure)
+                raise OperationalError(member.failure)
             log.error("%s", member.failure)
             member.note_failed_start()
             # A clone that fails late must not keep the primary copying without pause.
-            longest = math.inf if step is Step.FOUND else max(_RETRY_SECONDS, time.monotonic() - began)
+            longest = math.inf if step is Step.FOUND else max(_RETRY_SECONDS, clock.now() - began)
             pause = min(self._backoff.next_delay(), longest)
             if step is Step.FOUND and member.settings.restore_from:
                 # Nor may a restore that fails late read its archive without pause, and hide why it failed.
-                pause = max(pause, 2 * (time.monotonic() - began))
-            self._retry = self._attempt(step), time.monotonic() + pause
+                pause = max(pause, 2 * (clock.now() - began))
+            self._retry = self._attempt(step), clock.now() + pause
         elif step is Step.STOP:
             self._pace_restart()
         elif step is not Step.FIND_WAL_END:
             self._backoff.reset()
-        member.changed.ring()
+        member.changed.notify()
 
     def _pace_restart(self) -> None:
         member = self._member
         if member.failure and member.crashes_in_a_row > 1:
             delay = min(0.25 * 2 ** min(member.crashes_in_a_row - 2, 10), 3 if member.is_disk_full else 30)
             following = plan(member.intent, replace(self._facts(), is_wal_end_due=False))
-            self._retry = self._attempt(following.step), time.monotonic() + delay
+            self._retry = self._attempt(following.step), clock.now() + delay
 
     async def _work(self, rule: Rule, facts: Facts) -> None:
         if rule.step not in (Step.STOP, Step.FIND_WAL_END):

@@ -5,12 +5,12 @@ A stall is only reported. A hang is a stall that load cannot explain, and may co
 
 import logging
 import signal
-import time
 from dataclasses import dataclass
 
 from agent.member.state import Member
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
+from agent.system import clock
 from agent.system.processes import context_switches, is_stopped, server_processes, signal_all
 from agent.wire.lsn import parse_lsn
 
@@ -71,8 +71,8 @@ class _Standstill:
 
     def seconds(self, position: object, *, should_move: bool) -> float:
         if not should_move or position != self._position:
-            self._position, self._since = position if should_move else None, time.monotonic()
-        return time.monotonic() - self._since
+            self._position, self._since = position if should_move else None, clock.now()
+        return clock.now() - self._since
 
 
 class ProgressMonitor:
@@ -91,14 +91,14 @@ class ProgressMonitor:
         if stall and not self.stall:
             log.warning("%s", stall.reason)
         self.stall = stall
-        self.hang_since = (self.hang_since or time.monotonic()) if stall and stall.is_hang else None
+        self.hang_since = (self.hang_since or clock.now()) if stall and stall.is_hang else None
 
     def check_closed_server(self) -> None:
         """A long crash recovery is no hang: its processes keep running, or being woken by the disk."""
         member = self._member
         self.is_receiver_stalled = False
-        should_open = member.intent.wants_writes and member.has_consent and member.sight.control is not None
-        should_move = should_open and not member.is_disk_full and not member.sight.is_wal_end_due
+        should_open = member.intent.wants_writes and member.has_consent and member.observer.control is not None
+        should_move = should_open and not member.is_disk_full and not member.observer.is_wal_end_due
         processes = server_processes(member.layout.pgdata) if should_move else {}
         working = [pid for pid, title in processes.items() if ": startup" in title or ": checkpointer" in title]
         waited = self._start.seconds((member.postmaster.child, context_switches(working)), should_move=should_move)
@@ -118,9 +118,9 @@ class ProgressMonitor:
     async def _check_primary(self, sample: Sample) -> Stall | None:
         member = self._member
         self.is_receiver_stalled = False
-        if not member.sight.read_control():
+        if not member.observer.read_control():
             return Stall(f"{member.layout.pgdata}/global/pg_control is gone from under the running server", True)
-        (activity,) = await member.sight.query(_ACTIVITY)
+        (activity,) = await member.observer.query(_ACTIVITY)
         stopped = {pid: kind for pid, kind in activity["processes"] or () if is_stopped(pid)}
         senders = [sender for sender in sample.senders if sender["syncState"] in ("sync", "quorum")]
         synchronous = member.guidance.synchronous_replicas
@@ -149,7 +149,7 @@ class ProgressMonitor:
         unreplayed = self._replay.seconds(sample.replayed, should_move=has_backlog)
         if unreplayed < _REPLAY_STALL_SECONDS:
             return None
-        wait = (await member.sight.query(_ACTIVITY))[0]["replay_wait"]
+        wait = (await member.observer.query(_ACTIVITY))[0]["replay_wait"]
         # A delay is wanted, and replay that waits for more WAL has only part of a record.
         if wait in ("RecoveryApplyDelay", "RecoveryWalStream", "RecoveryRetrieveRetryInterval") and (
             wait == "RecoveryApplyDelay" or not primary or primary.replayed <= sample.position

@@ -5,7 +5,6 @@ import errno
 import logging
 import os
 import re
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import TypeVar
 
 from agent.member.copy_watch import GIVE_UP_SECONDS, new_copy_name, source_is_working, watching_source
 from agent.member.divergence import fork_passed
-from agent.member.guidance import Source
+from agent.member.guidance import WalSource
 from agent.member.room import shortage_for_clone
 from agent.member.state import Member, slot_name
 from agent.postgres import (
@@ -33,9 +32,10 @@ from agent.postgres.rewind_relay import RewindRelay
 from agent.postgres.session import SqlError
 from agent.postgres.tablespaces import missing as missing_tablespaces
 from agent.postgres.timelines import History, history_name
+from agent.system import clock
 from agent.system.files import copy_durably, rename_durably, write_atomically
 from agent.system.waiting import finish_in_thread
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.join import JoinReply
 from agent.wire.lsn import format_lsn
 from agent.wire.peer import Report
@@ -59,30 +59,30 @@ _PASSING_REWIND_FAILURES = (
 )
 
 
-Join = Callable[[Source], Awaitable[Report]]
+Join = Callable[[WalSource], Awaitable[Report]]
 """Has the primary prepare for a clone or a rewind."""
 
 
-async def _join(member: Member, join: Join) -> tuple[Source, JoinReply]:
+async def _join(member: Member, join: Join) -> tuple[WalSource, JoinReply]:
     source = member.guidance.primary
     assert source
     report = await join(source)
     if not report.is_primary or member.intent.system_id not in (None, report.system_id):
-        raise Trouble(f"{source.address} is no longer this cluster's primary")
+        raise OperationalError(f"{source.address} is no longer this cluster's primary")
     member.config.write_credentials(member.secrets.read("replication_password"), member.certificates.pems)
     return source, JoinReply.model_validate(dict(report))
 
 
-def _conninfo(member: Member, source: Source) -> str:
+def _conninfo(member: Member, source: WalSource) -> str:
     return member.config.conninfo(source.endpoints, new_copy_name(), source.ips)
 
 
-def _fell_silent(source: Source) -> str:
+def _fell_silent(source: WalSource) -> str:
     return f"{source.endpoints[0]} sent nothing for {GIVE_UP_SECONDS}s and no longer works on this copy"
 
 
 async def _record(member: Member, **changes: object) -> None:
-    member.intend(member.intent.but(**changes))
+    member.intend(member.intent.replace(**changes))
     await member.record_intent()
 
 
@@ -108,7 +108,9 @@ async def clone(member: Member, join: Join) -> None:
     await _run_pg_basebackup(member, source, argv, partial(source_is_working, conninfo, reply.database))
     control = await finish_in_thread(lambda: read_control_file(layout.staging))
     if not control or control.system_id != reply.system_id:
-        raise Trouble(f"{source.endpoints[0]} is not the PostgreSQL of {source.address}; check its PGPOD_PG_ADDRESS")
+        raise OperationalError(
+            f"{source.endpoints[0]} is not the PostgreSQL of {source.address}; check its PGPOD_PG_ADDRESS"
+        )
     if reply.links is not None:
         await finish_in_thread(lambda: _unlink_later_tablespaces(layout.staging, tablespaces))
     if reply.links != {}:
@@ -121,17 +123,17 @@ async def clone(member: Member, join: Join) -> None:
 
 
 async def _run_pg_basebackup(
-    member: Member, source: Source, argv: list[str | Path], is_working: Callable[[], Awaitable[bool]]
+    member: Member, source: WalSource, argv: list[str | Path], is_working: Callable[[], Awaitable[bool]]
 ) -> None:
-    heard_at, has_all_data = time.monotonic(), False
+    heard_at, has_all_data = clock.now(), False
 
     def on_line(line: str) -> None:
         nonlocal heard_at, has_all_data
-        heard_at, has_all_data = time.monotonic(), has_all_data or _CLONE_HAS_ALL_DATA in line
+        heard_at, has_all_data = clock.now(), has_all_data or _CLONE_HAS_ALL_DATA in line
         _show_progress(member, line)
 
     def silent_seconds() -> float:
-        return 0 if has_all_data else time.monotonic() - heard_at
+        return 0 if has_all_data else clock.now() - heard_at
 
     try:
         async with (
@@ -142,12 +144,12 @@ async def _run_pg_basebackup(
                 argv, timeout=None, silence=_SILENCE_SECONDS, env=_PLAIN_MESSAGES, touches_data=True, on_line=on_line
             )
     except TimeoutError:
-        raise Trouble(f"the clone starts over, since {_fell_silent(source)}") from None
+        raise OperationalError(f"the clone starts over, since {_fell_silent(source)}") from None
     finished.check()
 
 
 async def _ask_primary(
-    member: Member, source: Source, reply: JoinReply, work: Callable[[PrimaryConnection], T]
+    member: Member, source: WalSource, reply: JoinReply, work: Callable[[PrimaryConnection], T]
 ) -> T | None:
     """A primary of the first release may not admit the replication role to SQL, and can be cloned all the same."""
     try:
@@ -193,7 +195,7 @@ def _finish_clone(layout: Layout, reply: JoinReply) -> None:
 async def rewind(member: Member, join: Join) -> None:
     member.announce(Phase.REWINDING, "saving the WAL that the primary does not have")
     source, reply = await _join(member, join)
-    place = member.sight.place
+    place = member.observer.position
     if not place or (fork := fork_passed(place.history, place.replayed, reply)) is None:
         return
     await member.archive.secure_backlog(copy=True)
@@ -206,8 +208,8 @@ async def rewind(member: Member, join: Join) -> None:
         return
     await finish_in_thread(lambda: data_directory.mark_as_standby(member.layout, member.layout.pgdata))
     await _record(member, is_rewinding=False, lineage=reply.lineage, led_timeline=0)
-    member.sight.forget_data()
-    place = member.sight.place
+    member.observer.forget_data()
+    place = member.observer.position
     if not place or fork_passed(place.history, place.replayed, reply):
         member.beyond_repair = "pg_rewind left it past the fork"
 
@@ -234,7 +236,7 @@ def _configure_for_rewind(layout: Layout, links: dict[str, str], restore_command
         layout.account.own(auto_conf)
 
 
-async def _run_pg_rewind(member: Member, source: Source, reply: JoinReply) -> None:
+async def _run_pg_rewind(member: Member, source: WalSource, reply: JoinReply) -> None:
     layout, restore_command = member.layout, member.archive.parameters().get("restore_command")
     # Its own crash recovery could recycle WAL that it then needs, or that is not archived yet.
     argv: list[str | Path] = [member.programs / "pg_rewind", "--no-ensure-shutdown", "--progress"]
@@ -261,7 +263,7 @@ async def _run_pg_rewind(member: Member, source: Source, reply: JoinReply) -> No
             links = await finish_in_thread(lambda: _clear_way_for_rewind(layout))
             await _record(member, is_rewinding=True)
         except Exception:
-            member.intend(member.intent.but(is_rewinding=False))
+            member.intend(member.intent.replace(is_rewinding=False))
             await finish_in_thread(lambda: own_configuration.forget(layout))
             raise
         try:
@@ -278,7 +280,7 @@ async def _run_pg_rewind(member: Member, source: Source, reply: JoinReply) -> No
             member.beyond_repair = f"it cannot be rewound ({cause})"
             return
     if finished.code and relay.primary_failure:
-        raise Trouble(f"pg_rewind could not read from {source.address}: {relay.primary_failure}")
+        raise OperationalError(f"pg_rewind could not read from {source.address}: {relay.primary_failure}")
     finished.check()
 
 
@@ -289,7 +291,7 @@ def lasting_rewind_failure(output: str) -> str | None:
 
 
 def _save_diverged_wal(member: Member, own: History, fork: int) -> Path:
-    layout, size = member.layout, member.sight.segment_size
+    layout, size = member.layout, member.observer.segment_size
     target = layout.set_aside / f"wal-{own.timeline}-{format_lsn(fork).replace('/', '_')}"
     if not target.exists():
         draft = target.with_name(f".{target.name}")
@@ -323,17 +325,19 @@ async def set_aside(member: Member) -> None:
         await finish_in_thread(lambda: data_directory.discard_set_aside(layout))
     elif places := await finish_in_thread(lambda: data_directory.newest_set_aside(layout)):
         log.warning("the old data is in %s; delete it when it is no longer needed", " and ".join(map(str, places)))
-    member.sight.forget_data()
+    member.observer.forget_data()
     member.beyond_repair = None
     system_id = None if intent.reinit else intent.system_id
     await _record(member, reinit=None, is_rewinding=False, led_timeline=0, lineage={}, system_id=system_id)
 
 
 async def _check_room(member: Member, why: str) -> None:
-    layout, segment_size = member.layout, member.sight.segment_size
+    layout, segment_size = member.layout, member.observer.segment_size
     advice = "or run `pgpod reinit --discard` to delete the old data"
     if (copies := data_directory.set_aside_copies(layout)) and not member.intent.reinit:
-        raise Trouble(f"the data must be cloned again, since {why}, but {copies[0]} is still there; move it, {advice}")
+        raise OperationalError(
+            f"the data must be cloned again, since {why}, but {copies[0]} is still there; move it, {advice}"
+        )
     primary_bytes = member.primary_report.data_bytes if member.primary_report else 0
     if shortage := await finish_in_thread(lambda: shortage_for_clone(layout, primary_bytes, segment_size)):
-        raise Trouble(f"the data must be cloned again, since {why}, but {shortage}; grow the volume, {advice}")
+        raise OperationalError(f"the data must be cloned again, since {why}, but {shortage}; grow the volume, {advice}")

@@ -15,8 +15,8 @@ from agent.settings.credentials import hide_credentials
 from agent.settings.load import Source
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
 from agent.settings.yaml_file import read_limited
-from agent.system.waiting import Chore, poll
-from agent.wire.errors import BadSettings, Code, Refusal, Trouble
+from agent.system.waiting import PeriodicTask, poll
+from agent.wire.errors import Code, ConfigError, OperationalError, Refusal
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 2
@@ -43,7 +43,7 @@ class Reloader:
         self._contents = self._read_files()
         self._unreported: set[str] = set()
         self._unchecked: _UncheckedEdit | None = None
-        self.chore = Chore("reloading", self._reload_if_edited, _LOOK_SECONDS if self._contents else 3600)
+        self.task = PeriodicTask("reloading", self._reload_if_edited, _LOOK_SECONDS if self._contents else 3600)
 
     def _read_files(self) -> dict[Path, bytes | str] | None:
         """Contents, not times: a ConfigMap or a Secret changes by swapping a link. Else why a file cannot be read."""
@@ -53,13 +53,13 @@ class Reloader:
         for path in filter(None, paths + [getattr(settings, f"{key}_file") for key in SECRETS]):
             try:
                 contents[path] = read_limited(path)
-            except BadSettings as error:
+            except ConfigError as error:
                 contents[path] = str(error)
         return contents
 
     def ask_for_reload(self) -> None:
         self._contents = None
-        self.chore.wake()
+        self.task.wake()
 
     def _unchecked_in_force(self) -> _UncheckedEdit | None:
         """A start that failed may have withdrawn it."""
@@ -109,12 +109,12 @@ class Reloader:
         live = self._member.live
         try:
             await self._adopt()
-        except BadSettings as error:
+        except ConfigError as error:
             live.refuse(str(error))
             raise Refusal(Code.INVALID_SETTINGS, f"{error} (the last good settings stay in force)") from None
-        except (Trouble, OSError) as error:
+        except (OperationalError, OSError) as error:
             live.refuse(words := f"the settings could not be checked, and will be tried again: {error}")
-            raise Trouble(words) from error
+            raise OperationalError(words) from error
         finally:
             # A secret that was rotated counts even beside a bad edit.
             await self._signal_server()
@@ -148,7 +148,7 @@ class Reloader:
         if (edit := self._unchecked_in_force()) and self._member.postmaster.is_ready:
             try:
                 await self._check_hba(live.config)
-            except BadSettings:
+            except ConfigError:
                 live.accept(edit.before)
             self._unchecked = None
 
@@ -159,21 +159,21 @@ class Reloader:
         try:
             member.render()
             lines = (member.config.hba_file).read_text(errors="replace").split("\n")
-            errors = await member.sight.query(_HBA_ERRORS)
+            errors = await member.observer.query(_HBA_ERRORS)
         finally:
             member.live.config = good
         for row in errors:
             line = hide_credentials(lines[row["line_number"] - 1])[:1000]
-            raise BadSettings(f"pg_hba has the line {line!r}: {row['error']}; correct or remove it")
+            raise ConfigError(f"pg_hba has the line {line!r}: {row['error']}; correct or remove it")
 
     async def _signal_server(self) -> None:
         member = self._member
-        before = await member.sight.look()
+        before = await member.observer.refresh()
         member.render()
         member.postmaster.reload()
 
         async def has_reloaded() -> bool:
-            sample = await member.sight.look()
+            sample = await member.observer.refresh()
             if sample and before and sample.configured_at == before.configured_at:
                 return False
             if sample:

@@ -30,7 +30,7 @@ def end_wal_receiver(member: Member, seconds_detached: float) -> None:
     if seconds_detached < _TERMINATE_RECEIVER_SECONDS:
         return
     for pid, title in server_processes(member.layout.pgdata).items():
-        if ": walreceiver" not in title or pid == member.sight.killed_receiver:
+        if ": walreceiver" not in title or pid == member.observer.killed_receiver:
             continue
         if seconds_detached < _KILL_RECEIVER_SECONDS:
             signal_all([pid], signal.SIGTERM)
@@ -38,17 +38,17 @@ def end_wal_receiver(member: Member, seconds_detached: float) -> None:
         else:
             log.warning("killing the WAL receiver, which does not end and keeps another member from taking over")
             signal_all([pid], signal.SIGKILL)
-            member.sight.killed_receiver = pid
+            member.observer.killed_receiver = pid
 
 
 async def free_replay(member: Member) -> None:
-    sample = member.sight.sample
+    sample = member.observer.sample
     if not sample or sample.is_primary:
         return
     with suppress(SqlError):
         if sample.is_paused:
             log.warning("resuming replay, which was paused, since writes wait for it")
-            await member.sight.query("select pg_wal_replay_resume()")
-        if ended := await member.sight.query(_END_CONFLICTING_SESSIONS):
+            await member.observer.query("select pg_wal_replay_resume()")
+        if ended := await member.observer.query(_END_CONFLICTING_SESSIONS):
             signal_all((row["pid"] for row in ended), signal.SIGCONT)
             log.warning("ended %d sessions that held up replay, since writes wait for it", len(ended))

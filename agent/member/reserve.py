@@ -20,7 +20,7 @@ def _reserve_file(layout: Layout) -> Path:
 
 
 def keep_reserve(member: Member) -> None:
-    path, segment = _reserve_file(member.layout), member.sight.segment_size
+    path, segment = _reserve_file(member.layout), member.observer.segment_size
     has_room = path.parent.exists() and free_bytes(path.parent) >= _FREE_SEGMENTS_TO_SPARE_THEM * segment
     if member.settings.archives and has_room and not path.exists():
         with suppress(OSError), path.open("wb") as file:

@@ -1,7 +1,6 @@
 """The steps that start, stop and promote the server."""
 
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -10,10 +9,11 @@ from agent.member.reserve import spend_reserve
 from agent.member.state import Member
 from agent.postgres import own_configuration, tablespaces, wal_directory, wal_end
 from agent.postgres.data_directory import mark_as_standby
-from agent.postgres.postmaster import Patience
+from agent.postgres.postmaster import ShutdownTimeouts
 from agent.postgres.session import SqlError
+from agent.system import clock
 from agent.system.waiting import finish_in_thread, poll
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.status import Phase, Role
 
 log = logging.getLogger(__name__)
@@ -26,28 +26,28 @@ _STEADY_SECONDS = 10
 
 
 async def find_wal_end(member: Member) -> None:
-    if not (control := member.sight.read_control()):
+    if not (control := member.observer.read_control()):
         return
     end = None
     # A replica that is no candidate confirms no commit, and may hold hours of WAL that it is not to replay yet.
     if member.settings.candidate or member.intent.role is not Role.REPLICA:
         end = await wal_end.find_wal_end(member.layout, control, member.programs, member.children)
-    member.sight.note_wal_end(control, end)
+    member.observer.note_wal_end(control, end)
 
 
 async def start_primary(member: Member, may_start: Callable[[], Awaitable[bool]]) -> None:
-    if not member.sight.read_control():
-        raise Trouble(f"{member.layout.pgdata}/global/pg_control is missing or damaged; promote a replica")
-    if not member.sight.is_wal_end_due and await may_start():
+    if not member.observer.read_control():
+        raise OperationalError(f"{member.layout.pgdata}/global/pg_control is missing or damaged; promote a replica")
+    if not member.observer.is_wal_end_due and await may_start():
         member.limit_overrides = {}
         await _start(member, Role.PRIMARY)
 
 
 async def start_standby(member: Member) -> None:
     await member.archive.secure_backlog()
-    control = member.sight.read_control()
+    control = member.observer.read_control()
     if not control:
-        raise Trouble(f"{member.layout.pgdata}/global/pg_control is missing or damaged; run `pgpod reinit`")
+        raise OperationalError(f"{member.layout.pgdata}/global/pg_control is missing or damaged; run `pgpod reinit`")
     await finish_in_thread(lambda: own_configuration.put_back(member.layout))
     await finish_in_thread(lambda: mark_as_standby(member.layout, member.layout.pgdata))
     await finish_in_thread(lambda: wal_directory.forget_unentered_timelines(member.layout.wal, control))
@@ -83,7 +83,7 @@ async def stop(member: Member, *, is_for_rewind: bool) -> None:
         # After a restartpoint, the shutdown records how far replay came; pg_rewind goes by that.
         with suppress(SqlError):
             await member.sql.query("checkpoint", timeout=_SHUTDOWN_SECONDS)
-    await postmaster.stop(_patience(member), on_clean=member.changed.ring)
+    await postmaster.stop(_patience(member), on_clean=member.changed.notify)
     if has_crashed:
         _note_crash(member)
     elif postmaster.was_ready:
@@ -91,12 +91,12 @@ async def stop(member: Member, *, is_for_rewind: bool) -> None:
     postmaster.forget()
     member.started_as = None
     member.sql.close()
-    member.sight.forget_server()
+    member.observer.forget_server()
 
 
-def _patience(member: Member) -> Patience:
+def _patience(member: Member) -> ShutdownTimeouts:
     intent, settings = member.intent, member.settings
-    began = time.monotonic()
+    began = clock.now()
     was_primary = member.started_as is Role.PRIMARY
 
     def in_all() -> float:
@@ -110,10 +110,10 @@ def _patience(member: Member) -> Patience:
     # The agent drains its own archive, but only PostgreSQL can run an archive_command of the data directory's.
     for_archiver = 0.3 if settings.archives else 5
     if intent.handover:
-        senders = member.sight.senders
+        senders = member.observer.senders
         spared = [sender["pid"] for sender in senders if sender["applicationName"] == intent.handover.name]
-        return Patience(in_all, for_replicas=0.08, for_archiver=0, spared_senders=spared)
-    return Patience(in_all, for_archiver=for_archiver if intent.role is Role.PRIMARY else 0)
+        return ShutdownTimeouts(in_all, for_replicas=0.08, for_archiver=0, spared_senders=spared)
+    return ShutdownTimeouts(in_all, for_archiver=for_archiver if intent.role is Role.PRIMARY else 0)
 
 
 def _note_crash(member: Member) -> None:
@@ -121,7 +121,7 @@ def _note_crash(member: Member) -> None:
     end = postmaster.describe_end()
     log.error("%s", end)
     member.restarts += 1
-    if postmaster.was_ready and time.monotonic() - postmaster.started_at > _STEADY_SECONDS:
+    if postmaster.was_ready and clock.now() - postmaster.started_at > _STEADY_SECONDS:
         member.crashes_in_a_row = member.failed_starts = 0
     member.crashes_in_a_row += 1
     member.note_failed_start()
@@ -135,18 +135,20 @@ def _note_crash(member: Member) -> None:
 
 async def promote(member: Member) -> None:
     member.announce(Phase.PROMOTING, "PostgreSQL is ending recovery")
-    sight, postmaster = member.sight, member.postmaster
+    observer, postmaster = member.observer, member.postmaster
     try:
         await finish_in_thread(lambda: tablespaces.check_present(member.layout.pgdata, "it is not promoted"))
-    except Trouble:
+    except OperationalError:
         # A member whose server is down is no candidate, so another gets its turn.
         postmaster.begin_stop()
         raise
-    if not sight.sample:
-        await sight.look()
-    place = sight.place
+    if not observer.sample:
+        await observer.refresh()
+    place = observer.position
     assert place
-    await finish_in_thread(lambda: wal_directory.pave_way_to(member.layout, place.history, member.intent.led_timeline))
+    await finish_in_thread(
+        lambda: wal_directory.fill_history_gaps(member.layout, place.history, member.intent.led_timeline)
+    )
     if not member.has_consent:
         return
     if member.guidance.synchronous_replicas:
@@ -159,16 +161,16 @@ async def promote(member: Member) -> None:
         postmaster.begin_stop()
         raise
 
-    next_nudge = time.monotonic() + _NUDGE_SECONDS
+    next_nudge = clock.now() + _NUDGE_SECONDS
 
     async def is_over() -> bool:
         nonlocal next_nudge
-        sample = await sight.look()
+        sample = await observer.refresh()
         has_ended = not (member.layout.pgdata / "standby.signal").exists()
-        if not has_ended and time.monotonic() > next_nudge:
+        if not has_ended and clock.now() > next_nudge:
             await free_replay(member)
             postmaster.wake_replay()
-            next_nudge = time.monotonic() + 10 * _NUDGE_SECONDS
+            next_nudge = clock.now() + 10 * _NUDGE_SECONDS
         return not postmaster.is_ready or (sample.is_primary if sample else has_ended)
 
     await poll(is_over, float("inf"))

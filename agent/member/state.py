@@ -6,9 +6,6 @@ import hashlib
 import logging
 import math
 import re
-import secrets as random_secrets
-import time
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +14,7 @@ from agent.member.divergence import history_of
 from agent.member.guidance import Guidance
 from agent.member.intent import Intent
 from agent.member.live_settings import LiveSettings
-from agent.member.sight import Sight
+from agent.member.observer import PostgresObserver
 from agent.member.warnings import Warnings
 from agent.postgres.config import Configuration, synchronous_standby_names
 from agent.postgres.data_directory import is_standby
@@ -29,11 +26,12 @@ from agent.postgres.server_log import ServerRecord
 from agent.postgres.session import Session, settings_databases
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets
+from agent.system import clock, randomness
 from agent.system.children import Children
 from agent.system.files import Record, free_bytes
 from agent.system.lock import lock_id
 from agent.system.tls import Certificates
-from agent.system.waiting import Bell
+from agent.system.waiting import Notifier
 from agent.wire.peer import Report
 from agent.wire.status import Phase, Role
 
@@ -55,7 +53,7 @@ def slot_name(member_name: str) -> str:
 
 def new_mark() -> str:
     """Sorts by time, so that of two primaries on one timeline the later wins."""
-    return f"{time.time_ns():x}-{random_secrets.token_hex(4)}"
+    return f"{clock.wall_time_ns():x}-{randomness.hex_id(8)}"
 
 
 def stored_intent(layout: Layout) -> Record[Intent]:
@@ -78,20 +76,20 @@ class Member:
         self.children = children
         self.secrets = secrets
         self.certificates = certificates
-        self.session = uuid.uuid4().hex
+        self.session = randomness.hex_id()
         self.lock_id = lock_id(layout.state)
-        self.changed = Bell()
-        self.deadline_moved = Bell()
-        self.server_spoke = Bell()
+        self.changed = Notifier()
+        self.deadline_moved = Notifier()
+        self.server_spoke = Notifier()
         """Rung by log records that say replication or recovery has changed."""
         self._intent = stored_intent(layout)
         self.guidance = Guidance(synchronous_replicas=settings.synchronous_replicas)
         self.warnings = Warnings()
         self.live = LiveSettings(settings, layout)
         self.config = Configuration(settings, layout)
-        self.postmaster = Postmaster(layout.pgdata, programs, children, self.changed.ring, self._on_record)
+        self.postmaster = Postmaster(layout.pgdata, programs, children, self.changed.notify, self._on_record)
         self.sql = self.new_session()
-        self.sight = Sight(layout, self.postmaster, self.new_session(), self.changed.ring)
+        self.observer = PostgresObserver(layout, self.postmaster, self.new_session(), self.changed.notify)
         self.archive = Archive(settings, layout, programs, children, self._archive_view, self.changed)
         self.archive.on_parameters_changed = self.configure
         self.warnings.add_source(self.archive.warnings)
@@ -150,17 +148,17 @@ class Member:
             log.info("this member is to be the %s", f"replica of {intent.upstream}" if intent.upstream else intent.role)
         if intent.role is not Role.PRIMARY:
             self.guidance = dataclasses.replace(self.guidance, writes_until=0)
-        self.changed.ring()
+        self.changed.notify()
 
     async def record_intent(self, timeout: float = _RECORD_SECONDS) -> None:
-        """Waits until the intent is on disk, as it must be before a step or a reply relies on it. Raises `Trouble`."""
+        """Waits until the intent is on disk, as it must be before a step or a reply relies on it."""
         await self._intent.flush(timeout)
 
     def guide(self, **changes: Any) -> None:
         guidance = dataclasses.replace(self.guidance, **changes)
         if guidance != self.guidance:
             self.guidance = guidance
-            self.changed.ring()
+            self.changed.notify()
 
     def prolong(self, lease_deadline: float, writes_until: float) -> None:
         """A renewal in good time concerns the dead man alone, and need not wake everyone."""
@@ -171,7 +169,7 @@ class Member:
         else:
             self.guide(writes_until=writes_until)
         if has_moved:
-            self.deadline_moved.ring()
+            self.deadline_moved.notify()
 
     def wait_for(self, phase: Phase, reason: str) -> None:
         if (phase, reason) != self.guidance.waiting:
@@ -183,12 +181,12 @@ class Member:
         if (phase, reason) != self.activity:
             self.activity = phase, reason
             log.info("%s: %s", phase, reason)
-            self.changed.ring()
+            self.changed.notify()
 
     @property
     def has_consent(self) -> bool:
         guidance = self.guidance
-        return time.monotonic() < guidance.writes_until and not (guidance.may_only_found and self.sight.control)
+        return clock.now() < guidance.writes_until and not (guidance.may_only_found and self.observer.control)
 
     @property
     def watchdog_deadline(self) -> float:
@@ -198,7 +196,7 @@ class Member:
     def may_write(self) -> bool:
         """It takes writes, or could begin to without asking anyone."""
         # A process that the watchdog has killed lingers while it waits for a stalled disk, but never runs again.
-        is_killed = time.monotonic() > self.watchdog_deadline + _KILLING_SECONDS
+        is_killed = clock.now() > self.watchdog_deadline + _KILLING_SECONDS
         is_writable = self.started_as is Role.PRIMARY and self.postmaster.is_alive and not is_killed
         return is_writable or (self.intent.wants_writes and self.has_consent and not self.is_stopping)
 
@@ -207,7 +205,7 @@ class Member:
         """PostgreSQL needs room for a new segment and a little more, and replay needs room in every tablespace."""
         layout = self.layout
         try:
-            if free_bytes(layout.wal if self.sight.control else layout.state) < 2 * self.sight.segment_size:
+            if free_bytes(layout.wal if self.observer.control else layout.state) < 2 * self.observer.segment_size:
                 return True
             tablespaces = tablespace_links(layout.pgdata) if self.intent.role is Role.REPLICA else []
             return any(free_bytes(place) < _FULL_BELOW_BYTES for place in (layout.state, *tablespaces))
@@ -254,11 +252,11 @@ class Member:
             return parameters
         if source := guidance.donor if guidance.is_detached else guidance.upstream:
             # A standby reports its own end as flushed, even past a fork, and would confirm commits it never got.
-            is_unproven = source.is_synchronous and self.sight.timeline < source.timeline
+            is_unproven = source.is_synchronous and self.observer.timeline < source.timeline
             name = f"(older timeline) {settings.name}" if is_unproven else settings.name
             parameters["primary_conninfo"] = self.config.conninfo(source.endpoints, name, source.ips)
             parameters["primary_slot_name"] = "" if guidance.is_detached else slot_name(settings.name)
-        if guidance.is_detached or time.monotonic() < self.hurry_until:
+        if guidance.is_detached or clock.now() < self.hurry_until:
             parameters["wal_retrieve_retry_interval"] = "100ms"
         if guidance.is_detached and "restore_command" in parameters:
             # On a busy machine even a refusal takes so long that replay is never seen at rest.
@@ -274,14 +272,14 @@ class Member:
 
     @property
     def has_reset_wal(self) -> bool:
-        return self.sight.wal_end is not None and self.sight.wal_end.is_reset
+        return self.observer.wal_end is not None and self.observer.wal_end.is_reset
 
     @property
     def has_left_recovery_unasked(self) -> bool:
         """PostgreSQL removes standby.signal before its new timeline shows anywhere."""
         if self.started_as is not Role.REPLICA or not self.postmaster.child:
             return False
-        return self.sight.was_primary or (self.sight.control is not None and not is_standby(self.layout.pgdata))
+        return self.observer.was_primary or (self.observer.control is not None and not is_standby(self.layout.pgdata))
 
     def note_failed_start(self) -> None:
         self.failed_starts = 0 if self.is_disk_full else self.failed_starts + 1
@@ -289,35 +287,35 @@ class Member:
     @property
     def lost_wal(self) -> tuple[int, int] | None:
         """See `Intent.lost_wal`; None once the data has come that far again, or was rewound or replaced."""
-        lost, place = self.intent.lost_wal, self.sight.place
+        lost, place = self.intent.lost_wal, self.observer.position
         if not lost or not place or not self.intent.led_timeline:
             return None
-        sample = None if self.intent.has_stray_wal else self.sight.sample
+        sample = None if self.intent.has_stray_wal else self.observer.sample
         return None if sample and place.history.timeline >= lost[0] and sample.position >= lost[1] else lost
 
     def note_start(self, role: Role) -> None:
         self.started_as = role
         if role is Role.PRIMARY:
-            self.sight.wal_end = None
+            self.observer.wal_end = None
         self.has_asked_for_wal = False
 
     def _on_record(self, record: ServerRecord) -> None:
         self.has_asked_for_wal |= record.backend == "walreceiver"
         if record.backend in ("postmaster", "startup", "walreceiver"):
-            self.server_spoke.ring()
+            self.server_spoke.notify()
 
     def _archive_view(self) -> ArchiveView:
-        postmaster, primary, place = self.postmaster, self.primary_report, self.sight.place
+        postmaster, primary, place = self.postmaster, self.primary_report, self.observer.position
         is_following = self.started_as is Role.REPLICA and postmaster.is_alive
         is_changing = (
             self.guidance.is_detached or self.guidance.is_claiming or (postmaster.is_stopping and is_following)
         )
         is_replica = self.intent.role is Role.REPLICA
         return ArchiveView(
-            system_id=self.sight.system_id,
-            segment_size=self.sight.segment_size,
+            system_id=self.observer.system_id,
+            segment_size=self.observer.segment_size,
             history=history_of(primary) if primary else place.history if place and not is_replica else None,
-            is_primary=self.sight.was_primary and postmaster.is_ready and self.started_as is Role.PRIMARY,
+            is_primary=self.observer.was_primary and postmaster.is_ready and self.started_as is Role.PRIMARY,
             is_following=is_following,
             may_fetch=is_replica and not is_changing,
             upstream_last_archived=primary.last_archived if primary else None,

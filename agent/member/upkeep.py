@@ -11,9 +11,9 @@ from agent.postgres.passwords import make_verifier, matches
 from agent.postgres.roles import keep_password, keep_roles, own_roles_version
 from agent.postgres.session import USUAL_DATABASE, SqlError
 from agent.system.files import Record
-from agent.system.waiting import Chore
+from agent.system.waiting import PeriodicTask
 from agent.wire.base import Model
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.join import JoinReply
 from agent.wire.peer import Report
 
@@ -37,20 +37,20 @@ class Upkeep:
         self._turn = asyncio.Lock()
         self.inspection = Inspection(member)
         self._granted_in = USUAL_DATABASE
-        self.chore = Chore("keeping roles", self._keep, _INTERVAL_SECONDS)
-        self.watching = Chore("watching the agent's roles", self._watch_roles, _WATCH_SECONDS)
+        self.task = PeriodicTask("keeping roles", self._keep, _INTERVAL_SECONDS)
+        self.watching = PeriodicTask("watching the agent's roles", self._watch_roles, _WATCH_SECONDS)
         self._roles_version: object = None
-        member.changed.on_difference(self._circumstances, self.chore.wake)
+        member.changed.on_difference(self._circumstances, self.task.wake)
 
     def _circumstances(self) -> object:
         member = self._member
-        return member.sight.is_primary and member.postmaster.child
+        return member.observer.is_primary and member.postmaster.child
 
     async def _watch_roles(self) -> None:
         # The status already says why the server does not answer.
         with suppress(SqlError):
-            if self._member.sight.is_primary and await own_roles_version(self._member.sql) != self._roles_version:
-                self.chore.wake()
+            if self._member.observer.is_primary and await own_roles_version(self._member.sql) != self._roles_version:
+                self.task.wake()
 
     async def _keep(self) -> None:
         member = self._member
@@ -58,7 +58,7 @@ class Upkeep:
         if self._passwords.value.superuser is None:
             # Existing data keeps its password, as under the official image. Only a change is applied.
             self._passwords.save(_Seen(superuser=make_verifier(password) if password else ""))
-        if not member.sight.is_primary:
+        if not member.observer.is_primary:
             return
         await asyncio.to_thread(keep_reserve, member)
         if self._owes_checkpoint():
@@ -69,8 +69,8 @@ class Upkeep:
             self._passwords.save(_Seen(superuser=make_verifier(password)))
 
     def _owes_checkpoint(self) -> bool:
-        control = self._member.sight.read_control()
-        return control is not None and control.checkpoint_timeline < self._member.sight.timeline
+        control = self._member.observer.read_control()
+        return control is not None and control.checkpoint_timeline < self._member.observer.timeline
 
     async def reply_to_joiner(self, report: Report) -> JoinReply:
         """Refuses where the copy would fail, since a rewind that fails half-way ruins the other member's data."""
@@ -79,7 +79,7 @@ class Upkeep:
         await asyncio.to_thread(tablespaces.check_present, layout.pgdata, f"{member.settings.name} cannot be copied")
         await asyncio.to_thread(locations.remove_closed_lost_and_found, layout)
         if closed := await asyncio.to_thread(foreign_files.unreadable, layout):
-            raise Trouble(
+            raise OperationalError(
                 f"PostgreSQL on {member.settings.name} may not read {closed[0]}, so it cannot be copied; "
                 "move that out of PGDATA, or change its owner"
             )
@@ -90,12 +90,12 @@ class Upkeep:
         """pg_rewind learns the timeline from the last checkpoint, and the archive from the first segment."""
         member = self._member
         async with self._turn:
-            if member.sight.is_primary:
+            if member.observer.is_primary:
                 version = await own_roles_version(member.sql)
                 await keep_roles(member.sql, member.settings, member.secrets)
                 self._roles_version = version
                 self._granted_in = member.sql.database
-            if member.sight.is_primary and self._owes_checkpoint():
+            if member.observer.is_primary and self._owes_checkpoint():
                 session = member.new_session()
                 try:
                     await session.query("checkpoint", timeout=_CHECKPOINT_SECONDS)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from agent.system.log import redact
-from agent.system.waiting import Chore
+from agent.system.waiting import PeriodicTask
 from agent.wire.warnings import StatusWarning
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ class Warnings:
     def __init__(self) -> None:
         self._sources: list[WarningSource] = []
         self._logged: list[StatusWarning] = []
-        self.chore = Chore("logging warnings", self._log_new, _LOG_SECONDS)
+        self.task = PeriodicTask("logging warnings", self._log_new, _LOG_SECONDS)
 
     def add_source(self, source: WarningSource) -> None:
         self._sources.append(source)

@@ -1,7 +1,6 @@
-"""The chore that keeps an eye on the running server, and draws the conclusions that take time to draw."""
+"""The task that keeps an eye on the running server, and draws the conclusions that take time to draw."""
 
 import logging
-import time
 from contextlib import suppress
 
 from agent.member.progress import ProgressMonitor
@@ -12,7 +11,8 @@ from agent.postgres.postmaster import accepts_connections
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
 from agent.postgres.wal_end import can_find_wal_end, find_wal_end
-from agent.system.waiting import Chore
+from agent.system import clock
+from agent.system.waiting import PeriodicTask
 from agent.wire.status import Role
 from agent.wire.warnings import StatusWarning, WarningCode
 
@@ -41,18 +41,18 @@ class Watch:
         self.unresponsive_since: float | None = None
         self.refuses_connections = False
         self.progress = ProgressMonitor(member)
-        self.chore = Chore("watching PostgreSQL", self._look, _QUIET_SECONDS)
+        self.task = PeriodicTask("watching PostgreSQL", self._look, _QUIET_SECONDS)
         if not can_find_wal_end(member.programs):
             member.warnings.add_source(lambda: [_NO_PG_WALDUMP])
-        member.server_spoke.listen(self.chore.wake)
-        member.changed.on_difference(self._circumstances, self.chore.wake)
+        member.server_spoke.listen(self.task.wake)
+        member.changed.on_difference(self._circumstances, self.task.wake)
         member.changed.on_difference(lambda: member.guidance.primary, self._note_new_primary)
         member.changed.on_difference(
             lambda: (member.guidance.is_detached, member.guidance.donor), self._note_detachment
         )
 
     def _note_detachment(self) -> None:
-        self._detached_since = time.monotonic()
+        self._detached_since = clock.now()
 
     def _circumstances(self) -> object:
         member = self._member
@@ -66,22 +66,22 @@ class Watch:
         )
 
     def _note_new_primary(self) -> None:
-        self._primary_since = time.monotonic()
+        self._primary_since = clock.now()
 
     async def _look(self) -> float | None:
         member = self._member
         postmaster = member.postmaster
         if not postmaster.is_ready:
             self.refuses_connections = False
-            self.unresponsive_since = (self.unresponsive_since or time.monotonic()) if postmaster.is_frozen else None
+            self.unresponsive_since = (self.unresponsive_since or clock.now()) if postmaster.is_frozen else None
             self.progress.check_closed_server()
             if not postmaster.is_alive:
                 return None
             await self._find_wal_end_of_inconsistent_standby()
-            member.changed.ring()
-            return min(max(0.01, (time.monotonic() - postmaster.started_at) / 10), 1)
+            member.changed.notify()
+            return min(max(0.01, (clock.now() - postmaster.started_at) / 10), 1)
         self.note_ready()
-        sample = await member.sight.look()
+        sample = await member.observer.refresh()
         if sample and sample.is_primary and member.started_as is Role.REPLICA:
             self._stop_unasked_promotion()
             return None
@@ -97,7 +97,7 @@ class Watch:
             await free_replay(member)
         if member.must_replay_everything:
             if not member.guidance.donor and member.started_as is Role.REPLICA:
-                end_wal_receiver(member, time.monotonic() - max(self._detached_since, postmaster.started_at))
+                end_wal_receiver(member, clock.now() - max(self._detached_since, postmaster.started_at))
             return _FREE_REPLAY_SECONDS
         if self.progress.stall:
             return 1
@@ -106,18 +106,18 @@ class Watch:
         )
         if not is_settled or self.unresponsive_since:
             return 0.25 if member.guidance.primary else 1
-        return member.settings.lease_duration / 4 if member.settings.uses_lease and member.sight.is_primary else None
+        return member.settings.lease_duration / 4 if member.settings.uses_lease and member.observer.is_primary else None
 
     def _stop_unasked_promotion(self) -> None:
         member = self._member
         member.postmaster.begin_stop()
         log.error("stopping PostgreSQL, which was promoted by hand and would be a second writer; use `pgpod promote`")
-        member.intend(member.intent.but(has_stray_wal=True))
+        member.intend(member.intent.replace(has_stray_wal=True))
 
     def _keeps_commits_waiting(self) -> bool:
         """A standby connects anew only once it has replayed all that it has, so held replay can stop every commit."""
         member, primary = self._member, self._member.primary_report
-        if not primary or not primary.lacks_replicas or not member.settings.candidate or member.sight.is_streaming:
+        if not primary or not primary.lacks_replicas or not member.settings.candidate or member.observer.is_streaming:
             return False
         # Any primary lacks replicas in its first moments.
         return member.primary_heard_at - self._primary_since > _FIRST_MOMENTS_SECONDS
@@ -125,15 +125,15 @@ class Watch:
     async def _find_wal_end_of_inconsistent_standby(self) -> None:
         """It answers no query, yet may have confirmed commits, so a former primary waits to hear where its WAL ends."""
         member = self._member
-        sight, child = member.sight, member.postmaster.child
+        observer, child = member.observer, member.postmaster.child
         if member.started_as is not Role.REPLICA or not member.has_asked_for_wal or not member.settings.candidate:
             return
         if member.guidance.primary or member.postmaster.is_stopping:
-            sight.wal_end = None
-        elif not sight.wal_end and (control := sight.read_control()):
+            observer.wal_end = None
+        elif not observer.wal_end and (control := observer.read_control()):
             end = await find_wal_end(member.layout, control, member.programs, member.children)
             if member.postmaster.child is child and not member.guidance.primary:
-                sight.note_wal_end(control, end)
+                observer.note_wal_end(control, end)
 
     def note_ready(self) -> None:
         member = self._member
@@ -144,18 +144,18 @@ class Watch:
         member.activity = member.failure = None
         member.live.note_start()
         log.info("PostgreSQL is running as a %s", member.started_as)
-        member.changed.ring()
+        member.changed.notify()
 
     async def _judge_health(self, sample: Sample | None) -> None:
         member = self._member
-        error = member.sight.error
+        error = member.observer.error
         answers = sample is not None or (error is not None and error.is_answer) or await self._answers_slowly()
         accepts = answers and await accepts_connections(member.layout.run, member.settings.pgport, 2)
         self.refuses_connections = answers and not accepts and member.postmaster.is_ready
         if accepts:
             self.unresponsive_since = None
         elif member.postmaster.is_ready:
-            self.unresponsive_since = self.unresponsive_since or time.monotonic()
+            self.unresponsive_since = self.unresponsive_since or clock.now()
 
     async def _answers_slowly(self) -> bool:
         """A server that is only busy must not lose its role."""
@@ -169,7 +169,7 @@ class Watch:
             return
         member = self._member
         with suppress(SqlError, OSError):
-            rows = await member.sight.query(_SETTINGS, [list(SHARED_LIMITS)])
+            rows = await member.observer.query(_SETTINGS, [list(SHARED_LIMITS)])
             self._configured_at = sample.configured_at
             # Someone may have used ALTER SYSTEM on what the agent owns.
             member.configure()
@@ -194,17 +194,17 @@ class Watch:
         self._check_limits()
         self.note_catching_up(sample)
         if member.intent.lost_wal and not member.lost_wal:
-            member.intend(member.intent.but(lost_wal=None))
+            member.intend(member.intent.replace(lost_wal=None))
         if not primary or sample.is_streaming:
             return
         can_fetch = "restore_command" in member.archive.parameters()
-        stuck = sample.taken_at - max(member.sight.moved_at, self._primary_since)
+        stuck = sample.taken_at - max(member.observer.moved_at, self._primary_since)
         is_too_late = sample.position < primary.oldest_wal and not (sample.is_paused or sample.is_delaying)
         is_stuck = is_too_late and stuck > (_STRANDED_WITH_ARCHIVE_SECONDS if can_fetch else _STRANDED_SECONDS)
         # After a restart, a standby reports only what it has replayed, and streams once its own WAL is used up.
-        if is_stuck and not (member.sight.has_wal_beyond(sample.position) and not member.has_asked_for_wal):
+        if is_stuck and not (member.observer.has_wal_beyond(sample.position) and not member.has_asked_for_wal):
             member.beyond_repair = "the primary no longer has the WAL that it needs"
-        member.changed.ring()
+        member.changed.notify()
 
     def note_catching_up(self, sample: Sample) -> bool:
         member = self._member
@@ -218,21 +218,21 @@ class Watch:
     def seconds_cut_off(self) -> float:
         """For how long a live primary has been there, and no WAL has streamed from it."""
         member = self._member
-        if not member.guidance.primary or member.sight.is_streaming:
+        if not member.guidance.primary or member.observer.is_streaming:
             return 0
-        since = max(self._primary_since, member.sight.streamed_at, member.postmaster.started_at)
-        if (sample := member.sight.sample) and sample.has_apply_delay:
+        since = max(self._primary_since, member.observer.streamed_at, member.postmaster.started_at)
+        if (sample := member.observer.sample) and sample.has_apply_delay:
             # After a restart or a change of primary, it does not try to stream until it has replayed its own WAL.
-            since = time.monotonic() if sample.is_delaying else max(since, member.sight.moved_at)
-        return time.monotonic() - since
+            since = clock.now() if sample.is_delaying else max(since, member.observer.moved_at)
+        return clock.now() - since
 
     def _check_limits(self) -> None:
         """A standby halts where its primary raised a limit past its own, and only a restart lets it go on."""
         member = self._member
-        control = member.sight.read_control()
+        control = member.observer.read_control()
         if control and member.started_as is Role.REPLICA and member.postmaster.is_ready:
             short = [name for name, value in self._running_limits.items() if control.limits[name] > value]
             if short and not member.wants_restart:
                 log.warning("restarting, since the primary raised %s", ", ".join(short))
                 member.wants_restart = True
-                member.changed.ring()
+                member.changed.notify()

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from agent.settings.yaml_file import read_limited
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----([^-]+)-----END CERTIFICATE-----")
 _VERSION, _UTC_TIME = 0xA0, 0x17
@@ -17,7 +17,7 @@ def expiry_times(path: Path) -> list[float]:
     """Of each certificate in a PEM file, in epoch seconds. Empty for a file that is unreadable or half-written."""
     try:
         return [_not_after(base64.b64decode(text)) for text in _PEM.findall(read_limited(path))]
-    except (BadSettings, ValueError, IndexError):
+    except (ConfigError, ValueError, IndexError):
         return []
 
 

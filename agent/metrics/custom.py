@@ -16,7 +16,7 @@ from agent.metrics.query_rows import page_of
 from agent.metrics.result_limit import BYTES_COLUMN, MOST_BYTES, is_too_large, limited
 from agent.postgres.session import Session, SqlError, SqlTimeout
 from agent.settings.model import Settings
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class CustomQueries:
         try:
             rows = await visit.rows_of(query, self._default_database)
             page = await asyncio.to_thread(page_of, query, self._version, rows)
-        except Trouble as error:
+        except OperationalError as error:
             is_for_a_primary = isinstance(error, SqlError) and error.sqlstate == _RECOVERY_IN_PROGRESS
             if not (query.master and is_for_a_primary and not self._was_primary):
                 return _Result(query, time.monotonic() - started, error=str(error))
@@ -144,7 +144,7 @@ class _Visit:
                 rows += more
                 bytes_left -= size
             if len(rows) > MOST_ROWS:
-                raise Trouble(f"it gives more than {MOST_ROWS} rows; add a LIMIT, or group them")
+                raise OperationalError(f"it gives more than {MOST_ROWS} rows; add a LIMIT, or group them")
         return rows
 
     async def _fetch_at_most(self, database: str, statement: str, most_bytes: int) -> tuple[list[dict[str, Any]], int]:
@@ -155,7 +155,9 @@ class _Visit:
                 return rows, max((row.pop(BYTES_COLUMN) for row in rows), default=0)
         except SqlError as error:
             if is_too_large(error):
-                raise Trouble(f"its result is over {MOST_BYTES >> 20} MiB; shorten long texts with left()") from None
+                raise OperationalError(
+                    f"its result is over {MOST_BYTES >> 20} MiB; shorten long texts with left()"
+                ) from None
             if error.sqlstate != _SYNTAX_ERROR:
                 raise
         return await self._fetch(database, statement), 0
@@ -163,7 +165,9 @@ class _Visit:
     async def _fetch(self, database: str, statement: str) -> list[dict[str, Any]]:
         seconds = min(QUERY_SECONDS, self._deadline - time.monotonic())
         if seconds < 0.01:
-            raise Trouble(f"the {ALL_QUERIES_SECONDS}s for all custom queries ran out; give slow ones cache_seconds")
+            raise OperationalError(
+                f"the {ALL_QUERIES_SECONDS}s for all custom queries ran out; give slow ones cache_seconds"
+            )
         if not self._open or self._open[0] != database:
             self.close()
             self._open = (database, self._connect(database))
@@ -184,7 +188,7 @@ class _Visit:
         except SqlError as error:
             self.close()
             if isinstance(error, SqlTimeout) or error.sqlstate == "57014":
-                raise Trouble(f"it ran out of time; a query has {QUERY_SECONDS}s at most") from None
+                raise OperationalError(f"it ran out of time; a query has {QUERY_SECONDS}s at most") from None
             raise
         return rows
 
@@ -196,5 +200,5 @@ def _is_show(statement: str) -> bool:
 def _is_true(rows: list[dict[str, Any]]) -> bool:
     values = [value for row in rows for value in row.values()]
     if len(values) > 1 or not all(value is None or isinstance(value, bool) for value in values):
-        raise Trouble("its predicate_query must give one boolean, or no row")
+        raise OperationalError("its predicate_query must give one boolean, or no row")
     return values == [True]

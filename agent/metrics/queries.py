@@ -8,7 +8,7 @@ from typing import Any
 from agent.metrics.query_file import Query, parse_query
 from agent.settings.model import Settings
 from agent.settings.yaml_file import Usage, parse_yaml, read_limited
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 
 _DEEPEST_CONFIG_MAP = 3
 
@@ -21,11 +21,11 @@ class Loaded:
 
 
 def check_queries(settings: Settings) -> list[str]:
-    """Raises `BadSettings` for a file that cannot be read at all; returns what is wrong with single entries."""
+    """Raises `ConfigError` for a file that cannot be read at all; returns what is wrong with single entries."""
     files = QueryFiles(settings.queries)
     loaded = files.load()
     if files.errors:
-        raise BadSettings(f"PGPOD_QUERIES: {files.errors[0]}")
+        raise ConfigError(f"PGPOD_QUERIES: {files.errors[0]}")
     return [f"custom query {key}: {why}" for key, why in loaded.refused.items()]
 
 
@@ -46,7 +46,7 @@ class QueryFiles:
             try:
                 content = read_limited(path)
                 known[path] = last if content == last[0] else (content, _parse_file(content, path))
-            except BadSettings as error:
+            except ConfigError as error:
                 self.errors.append(str(error))
                 known[path] = last
         self._known = known
@@ -79,12 +79,12 @@ def _entries(document: Any, origin: str, usage: Usage) -> Iterator[tuple[str, An
     if document is None:
         return
     if not isinstance(document, dict):
-        raise BadSettings(f"{origin} is not a mapping; write each query as 'name: {{query: …, metrics: […]}}'")
+        raise ConfigError(f"{origin} is not a mapping; write each query as 'name: {{query: …, metrics: […]}}'")
     if document.get("kind") == "ConfigMap" and isinstance(document.get("data"), dict):
         for key, text in document["data"].items():
             inner = f"{origin}, data.{key}"
             if origin.count(", data.") > _DEEPEST_CONFIG_MAP:
-                raise BadSettings(f"{origin[:200]} holds ConfigMaps within ConfigMaps; keep only the outer one")
+                raise ConfigError(f"{origin[:200]} holds ConfigMaps within ConfigMaps; keep only the outer one")
             yield from _entries(parse_yaml(str(text or "").encode(errors="replace"), inner, usage), inner, usage)
     else:
         yield from document.items()

@@ -9,14 +9,14 @@ from typing import Any
 from agent.metrics.page import Page
 from agent.metrics.query_file import Column, Query
 from agent.settings.values import parse_duration
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 MOST_SAMPLES = 100_000
 MOST_SAMPLE_CHARACTERS = 16 << 20
 
 
 def page_of(query: Query, version: str, rows: Iterable[Mapping[str, Any]]) -> Page:
-    """All of the rows or `Trouble`: one series given twice would make Prometheus drop samples at random."""
+    """All of the rows or `OperationalError`: one series given twice would make Prometheus drop samples at random."""
     page = Page()
     columns, families = query.columns(version), query.families(version)
     label_columns = [key for key in columns if key not in families]
@@ -24,12 +24,12 @@ def page_of(query: Query, version: str, rows: Iterable[Mapping[str, Any]]) -> Pa
     samples = characters = 0
     for row in rows:
         if missing := [key for key in label_columns if key not in row]:
-            raise Trouble(f"it gives no column {missing[0]}; select it, or take it out of metrics")
+            raise OperationalError(f"it gives no column {missing[0]}; select it, or take it out of metrics")
         if not row.keys() & families.keys():
-            raise Trouble(f"it gives none of the columns {', '.join(families)}; name them with AS")
+            raise OperationalError(f"it gives none of the columns {', '.join(families)}; name them with AS")
         labels = tuple(_label(row[key]) for key in label_columns)
         if labels in seen:
-            raise Trouble(
+            raise OperationalError(
                 f"two rows have the labels {labels}; add a LABEL column that tells them apart, "
                 "such as current_database()"
             )
@@ -41,16 +41,18 @@ def page_of(query: Query, version: str, rows: Iterable[Mapping[str, Any]]) -> Pa
             samples += count
             characters += count * (len(family.name) + label_characters)
             if samples > MOST_SAMPLES or characters > MOST_SAMPLE_CHARACTERS:
-                raise Trouble(f"it makes over {MOST_SAMPLES:,} samples or 16 MiB of them; select less")
+                raise OperationalError(f"it makes over {MOST_SAMPLES:,} samples or 16 MiB of them; select less")
             try:
                 if key in row and family.kind == "histogram":
                     page.add_histogram(family, _buckets(key, row), _number(row[f"{key}_sum"]), labels)
                 elif key in row:
                     page.add(family, _value(columns[key], row[key]), labels)
             except KeyError as error:
-                raise Trouble(f"the histogram {key} needs the column {error.args[0]}; select it") from None
+                raise OperationalError(f"the histogram {key} needs the column {error.args[0]}; select it") from None
             except (TypeError, ValueError, OverflowError):
-                raise Trouble(f"the column {key} does not hold a {columns[key].usage}; cast it to a number") from None
+                raise OperationalError(
+                    f"the column {key} does not hold a {columns[key].usage}; cast it to a number"
+                ) from None
     return page
 
 

@@ -18,7 +18,7 @@ from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
 from agent.postgres.session import Session, SqlError, SqlTimeout, settings_databases
 from agent.settings.model import Settings
-from agent.system.waiting import Background
+from agent.system.waiting import TaskOwner
 from agent.wire.status import Status
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Metrics:
         # At zero from the start, since increase() does not see a series' first sample.
         for kind in _UNASKED_OPERATIONS:
             self._expect_operation(kind)
-        self._background = Background()
+        self._background = TaskOwner()
         self._scrape: asyncio.Task[bytes] | None = None
 
     def _connect(self, database: str, search_path: str = "pg_catalog,public") -> Session:

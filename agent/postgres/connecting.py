@@ -19,7 +19,7 @@ from psycopg.adapt import Loader
 from psycopg.rows import DictRow, dict_row
 from psycopg.types.json import set_json_loads
 
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 TOO_MANY_CONNECTIONS = "53300"
 # No member can have this name, so the connection is never taken for a replica.
@@ -61,7 +61,7 @@ _TEXT_TYPES = ("text", "name", "varchar", "bpchar")
 Connection = psycopg.AsyncConnection[DictRow]
 
 
-class SqlError(Trouble):
+class SqlError(OperationalError):
     def __init__(self, message: str, sqlstate: str | None = None) -> None:
         super().__init__(message)
         self.sqlstate = sqlstate

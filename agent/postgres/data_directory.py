@@ -13,7 +13,7 @@ from pathlib import Path
 from agent.postgres import locations, wal_move
 from agent.postgres.layout import Layout
 from agent.system.files import rename_durably, sync_path, write_atomically
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 log = logging.getLogger(__name__)
 _ARRIVING = "arriving"
@@ -113,7 +113,9 @@ def _finish_leaving(layout: Layout, leaving: Path) -> None:
         try:
             rename_durably(pgdata, leaving / "other-users-files")
         except OSError as error:
-            raise Trouble(f"{pgdata / stuck[0]} belongs to another user and cannot be moved; move it away") from error
+            raise OperationalError(
+                f"{pgdata / stuck[0]} belongs to another user and cannot be moved; move it away"
+            ) from error
         layout.account.make_directory(pgdata)
     name = name_file.read_text()
     locations.take_out(layout, leaving, name, major_version(leaving))
@@ -130,7 +132,7 @@ def _move_entries(source: Path, target: Path, names: list[str], *, version_first
     """PG_VERSION is there only while everything else is, so that nobody can start half a directory."""
     for name in sorted(names, key=lambda name: (name == "PG_VERSION") != version_first):
         if os.path.lexists(target / name):
-            raise Trouble(f"{target / name} is in the way of {source / name}; move one of them elsewhere")
+            raise OperationalError(f"{target / name} is in the way of {source / name}; move one of them elsewhere")
         if name == "PG_VERSION":
             rename_durably(source / name, target / name)
         else:

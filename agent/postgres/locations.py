@@ -26,7 +26,7 @@ from agent.postgres.timelines import SEGMENT_NAME
 from agent.settings.values import format_size
 from agent.system.files import copy_durably, free_bytes, rename_durably, sync_path, tree_bytes, write_atomically
 from agent.system.processes import server_using
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 log = logging.getLogger(__name__)
 NOT_DATA = ("lost+found", STATE_INSIDE_DATA)
@@ -95,7 +95,7 @@ def stage_wal(layout: Layout, system_id: str | None = None, *, may_set_aside: bo
         return None
     left = wal_entries(location)
     if left and not may_set_aside:
-        raise Trouble(
+        raise OperationalError(
             f"PGDATA is empty, but the WAL directory {location} holds {left[0].name}, so a cluster has been here; "
             "mount its data volume, or move those files away to start afresh"
         )
@@ -114,14 +114,16 @@ def _stage(layout: Layout, location: Path, left: list[Path], *, is_abandoned: bo
     if left:
         check_not_served(location)
     if left and not is_abandoned and not _users(area):
-        raise Trouble(
+        raise OperationalError(
             f"{location} holds {left[0].name}, which is not known to be this member's; give each member a volume of "
             "its own at that path, or move the files away if no server uses them"
         )
     try:
         mark_as_used(layout, location)
     except OSError as error:
-        raise Trouble(f"cannot write in {location}: {error.strerror}; mount a writable volume there") from error
+        raise OperationalError(
+            f"cannot write in {location}: {error.strerror}; mount a writable volume there"
+        ) from error
     if left:
         copy = area / new_copy_name()
         layout.account.make_directory(copy)
@@ -145,7 +147,7 @@ def wal_system_id(location: Path) -> str | None:
 def check_not_served(location: Path) -> None:
     """While this member's server is down. Names prove nothing, since a copy or a restore may have its source's."""
     if pid := server_using(location):
-        raise Trouble(
+        raise OperationalError(
             f"{location} is used by a running PostgreSQL (process {pid}); give this member a volume of its own at "
             "that path, or another path"
         )
@@ -168,7 +170,7 @@ def check_not_shared(layout: Layout, location: Path) -> None:
     area = work_area(layout, location)
     for marker, name in _users(area).items():
         if marker != _own_marker(layout) and name != layout.member:
-            raise Trouble(
+            raise OperationalError(
                 f"{location} is used by the member {name}; give each member a volume of its own at that path, "
                 f"or delete {area / marker} if that member no longer uses it"
             )
@@ -282,7 +284,7 @@ def _copy_to_state(layout: Layout, part: Path, shelter: Path) -> None:
     draft = shelter.with_name(f".{shelter.name}")
     shutil.rmtree(draft, ignore_errors=True)
     if (size := tree_bytes(part)) > (free := free_bytes(layout.state)) * 0.9:
-        raise Trouble(
+        raise OperationalError(
             f"pg_rewind would delete the old data in {part}, whose {format_size(size)} do not fit into the "
             f"{format_size(free)} that are free in {layout.set_aside}; move it elsewhere, or delete it"
         )
@@ -316,7 +318,7 @@ def copy_tree(layout: Layout, paths: list[Path], target: Path) -> None:
 def move_all(paths: list[Path], target: Path) -> None:
     for path in paths:
         if os.path.lexists(target / path.name):
-            raise Trouble(f"{target / path.name} is in the way of {path}; move one of them elsewhere")
+            raise OperationalError(f"{target / path.name} is in the way of {path}; move one of them elsewhere")
         path.rename(target / path.name)
     for directory in {target, *(path.parent for path in paths)}:
         sync_path(directory)

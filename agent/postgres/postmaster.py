@@ -4,7 +4,6 @@ import asyncio
 import logging
 import signal
 import struct
-import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,10 +12,11 @@ from pathlib import Path
 from agent.postgres.control_file import ClusterState, read_control_file
 from agent.postgres.programs import Programs
 from agent.postgres.server_log import ServerRecord, parse_lines
+from agent.system import clock
 from agent.system.children import Child, Children, LineReader, describe_exit
 from agent.system.processes import server_processes, signal_all
 from agent.system.waiting import poll
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 log = logging.getLogger("postgres")
 _SSL_REQUEST = struct.pack("!ii", 8, 80877103)
@@ -25,7 +25,7 @@ _COMPLAINTS_KEPT = 3
 
 
 @dataclass(frozen=True)
-class Patience:
+class ShutdownTimeouts:
     """How long a shutdown waits for each thing, in seconds from its beginning."""
 
     in_all: Callable[[], float]
@@ -86,7 +86,7 @@ class Postmaster:
     def prepare_start(self) -> None:
         """The part of a start that touches the data volume. It blocks, and may be called in a thread beforehand."""
         if others := server_processes(self._pgdata):
-            raise Trouble(f"another PostgreSQL (process {min(others)}) works in {self._pgdata}; stop it")
+            raise OperationalError(f"another PostgreSQL (process {min(others)}) works in {self._pgdata}; stop it")
         # The number in a leftover file may by now be any process's, and PostgreSQL would refuse to start.
         (self._pgdata / "postmaster.pid").unlink(missing_ok=True)
         self._pgdata.chmod(0o700)
@@ -111,7 +111,7 @@ class Postmaster:
             touches_data=True,
             on_change=self._on_change,
         )
-        self.started_at = time.monotonic()
+        self.started_at = clock.now()
 
     def _on_lines(self, lines: list[str]) -> None:
         for record in parse_lines(lines):
@@ -156,17 +156,17 @@ class Postmaster:
             if self.child.is_frozen:
                 self.child.signal(signal.SIGCONT)
 
-    async def stop(self, patience: Patience, on_clean: Callable[[], None] = lambda: None) -> None:
+    async def stop(self, patience: ShutdownTimeouts, on_clean: Callable[[], None] = lambda: None) -> None:
         """Returns once no process is left. `on_clean` is called as soon as the last checkpoint is written."""
         self.begin_stop()
-        began = time.monotonic()
+        began = clock.now()
         is_clean = False
         alone_since: float | None = None
         next_look = min(patience.for_replicas, 0.05)
 
         async def is_over() -> bool:
             nonlocal is_clean, alone_since, next_look
-            waited = time.monotonic() - began
+            waited = clock.now() - began
             if not is_clean and (control := read_control_file(self._pgdata)) and self._was_ready:
                 is_clean = control.state is ClusterState.SHUT_DOWN
                 if is_clean:
@@ -181,7 +181,7 @@ class Postmaster:
         await poll(is_over, float("inf"))
         await self.kill(gently=True)
 
-    def _hurry_senders(self, patience: Patience, waited: float) -> bool:
+    def _hurry_senders(self, patience: ShutdownTimeouts, waited: float) -> bool:
         """Whether any is left. One whose replica is frozen holds the shutdown up, and needs SIGTERM twice."""
         senders = self._processes_titled(": walsender ")
         for pid in senders:

@@ -11,7 +11,7 @@ from agent.postgres.layout import Layout, mount_point_of
 from agent.postgres.script_links import has_links
 from agent.settings.model import Settings, variable_name
 from agent.settings.wal_dir import named_wal_dirs
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 
 # CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID and SETUID.
 _POWERS_TO_LEND_A_USER = 0b11101011
@@ -26,11 +26,11 @@ def check_place(settings: Settings, layout: Layout, *, is_being_rewound: bool) -
     for name, wal_dir in named_wal_dirs(settings).items():
         _check_access(f"{name} is {str(wal_dir)!r}", wal_dir, layout)
     if mount_point_of(layout.state) != mount_point_of(pgdata):
-        raise BadSettings(
+        raise ConfigError(
             f"PGPOD_STATE_DIR is {str(layout.state)!r}, on another volume than PGDATA; keep both on the data volume"
         )
     if layout.state_is_inside and (settings.is_clustered or settings.control_plane != "none"):
-        raise BadSettings(
+        raise ConfigError(
             f"{where}, the top of its volume, which leaves a member of a cluster no room for its state; stop "
             f"PostgreSQL, move any files there but lost+found into {pgdata}/pgdata, and set PGDATA to that"
         )
@@ -38,17 +38,17 @@ def check_place(settings: Settings, layout: Layout, *, is_being_rewound: bool) -
         return
     if major_version(pgdata):
         if not read_control_file(pgdata):
-            raise BadSettings(f"{where}, whose global/pg_control is missing or damaged; restore it from a backup")
+            raise ConfigError(f"{where}, whose global/pg_control is missing or damaged; restore it from a backup")
     elif meant := _cluster_nearby(pgdata):
-        raise BadSettings(
+        raise ConfigError(
             f"{where}, which holds no cluster, while {meant} does; set PGDATA to that, or move it away to start afresh"
         )
     elif found := entries(pgdata):
-        raise BadSettings(
+        raise ConfigError(
             f"{where}, which holds {found[0]!r} and is no data directory; name an empty or a new directory"
         )
     elif unused := _unused_volume(pgdata):
-        raise BadSettings(
+        raise ConfigError(
             f"{where}, so the volume at {unused} would not hold the data; from PostgreSQL 18 on, mount it at "
             f"{unused.parent}"
         )
@@ -94,7 +94,7 @@ def _unused_volume(pgdata: Path) -> Path | None:
 def _check_powers(layout: Layout) -> None:
     held = re.search(r"^CapEff:\s*(\w+)", Path("/proc/self/status").read_text(), re.MULTILINE)
     if layout.account.is_borrowed and held and ~int(held[1], 16) & _POWERS_TO_LEND_A_USER:
-        raise BadSettings(
+        raise ConfigError(
             "pgpod runs as root without the capabilities to run PostgreSQL as another user; "
             f"run it as user {layout.account.uid}, which needs none (--user, or runAsUser)"
         )
@@ -102,18 +102,18 @@ def _check_powers(layout: Layout) -> None:
 
 def _check_access(where: str, path: Path, layout: Layout) -> None:
     if closed := layout.account.first_closed_directory(path):
-        raise BadSettings(f"{where}, and PostgreSQL's user may not enter {closed}; open it, or choose another place")
+        raise ConfigError(f"{where}, and PostgreSQL's user may not enter {closed}; open it, or choose another place")
     existing = next(place for place in (path, *path.parents) if os.path.lexists(place))
     if not existing.is_dir():
-        raise BadSettings(f"{where}, and {existing} is not a directory; choose another place")
+        raise ConfigError(f"{where}, and {existing} is not a directory; choose another place")
     if os.statvfs(existing).f_flag & os.ST_RDONLY:
-        raise BadSettings(f"{where}, and the volume under {existing} is read-only; mend it, or mount it for writing")
+        raise ConfigError(f"{where}, and the volume under {existing} is read-only; mend it, or mount it for writing")
     if not os.access(existing, os.R_OK | os.W_OK | os.X_OK):
-        raise BadSettings(
+        raise ConfigError(
             f"{where}, and user {os.geteuid()} may not write in {existing}; change its owner, or set fsGroup"
         )
     if existing == layout.pgdata and os.geteuid() not in (0, existing.stat().st_uid):
-        raise BadSettings(
+        raise ConfigError(
             f"{where}, which belongs to user {existing.stat().st_uid} while pgpod runs as {os.geteuid()}; "
             f"change its owner, run as that user, or use a new directory such as {existing}/pgdata"
         )

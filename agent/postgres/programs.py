@@ -8,7 +8,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 
 SUPPORTED_MAJORS = range(14, 19)
 _USUAL_PLACES = (
@@ -60,22 +60,22 @@ def find_programs(bindir: Path | None, data_major: int | None) -> Programs:
                 return programs
             seen.append(programs.version)
     if data_major:
-        raise BadSettings(
+        raise ConfigError(
             f"PGDATA holds PostgreSQL {data_major} data, and the programs found are {', '.join(seen) or 'none'}; "
             f"{_version_advice(data_major)}"
         )
-    raise BadSettings("PostgreSQL 14 to 18 was not found; install it, or set PGPOD_BINDIR to its bin directory")
+    raise ConfigError("PostgreSQL 14 to 18 was not found; install it, or set PGPOD_BINDIR to its bin directory")
 
 
 def _check_named(bindir: Path, data_major: int | None) -> Programs:
     where = f"PGPOD_BINDIR is {str(bindir)!r}"
     programs = programs_in(bindir)
     if not programs:
-        raise BadSettings(f"{where}, which lacks a working {', '.join(_NEEDED)}; name PostgreSQL's bin directory")
+        raise ConfigError(f"{where}, which lacks a working {', '.join(_NEEDED)}; name PostgreSQL's bin directory")
     if programs.major not in SUPPORTED_MAJORS:
-        raise BadSettings(f"{where}, which holds PostgreSQL {programs.version}; use 14 to 18")
+        raise ConfigError(f"{where}, which holds PostgreSQL {programs.version}; use 14 to 18")
     if data_major not in (None, programs.major):
-        raise BadSettings(
+        raise ConfigError(
             f"{where}, which holds PostgreSQL {programs.major}, and PGDATA holds {data_major} data; "
             f"{_version_advice(data_major)}"
         )

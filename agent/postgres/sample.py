@@ -1,12 +1,12 @@
 """One look at the running server, cheap enough to take for every request."""
 
 import asyncio
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from agent.postgres.connecting import WAL_SENDER_APPLICATION
 from agent.postgres.session import Session, SqlError, SqlTimeout
+from agent.system import clock
 from agent.wire.lsn import parse_lsn
 
 # A status reply is due within a second. The query may take longer, so that a short stall costs no connection.
@@ -151,7 +151,7 @@ class Sampler:
             self._task = None
 
     async def _query(self) -> Sample:
-        taken_at = time.monotonic()
+        taken_at = clock.now()
         try:
             rows = await self._session.query(_SAMPLE, timeout=_QUERY_SECONDS, prepare=True)
         except SqlError as error:

@@ -8,7 +8,7 @@ import os
 from agent.postgres.data_directory import entries
 from agent.postgres.layout import Layout
 from agent.system.files import rename_durably, sync_path
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 _FILES = ("postgresql.conf", "postgresql.auto.conf", "pg_hba.conf", "pg_ident.conf")
 _MARK = "init-scripts-use-pgdata"
@@ -48,6 +48,8 @@ def _move_to_staging(layout: Layout, name: str) -> None:
     if path.is_symlink() and path.readlink() == staged:
         path.unlink()
     elif staged.is_dir() and os.path.lexists(path):
-        raise Trouble(f"an init script made {path}, which the new data has too; remove it, and have it use $PGDATA")
+        raise OperationalError(
+            f"an init script made {path}, which the new data has too; remove it, and have it use $PGDATA"
+        )
     elif os.path.lexists(path):
         rename_durably(path, staged)

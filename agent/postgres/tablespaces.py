@@ -11,7 +11,7 @@ from pathlib import Path
 
 from agent.postgres.data_directory import major_version
 from agent.postgres.locations import tablespace_links
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 _CATALOG_VERSION = struct.Struct("=12xI")
 
@@ -46,4 +46,4 @@ def problem(data: Path) -> str | None:
 
 def check_present(data: Path, refusal: str) -> None:
     if found := problem(data):
-        raise Trouble(f"{refusal}: {found}")
+        raise OperationalError(f"{refusal}: {found}")

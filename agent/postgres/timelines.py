@@ -55,7 +55,7 @@ class History:
         """Whose file holds that segment in this history. A fork's segment belongs to the later timeline."""
         return next((ancestor for ancestor, end in self.forks if number < end // segment_size), self.timeline)
 
-    def parting_point(self, other: "History") -> int | None:
+    def divergence_point(self, other: "History") -> int | None:
         """The position up to which both hold the same WAL; None when they never part."""
         mine = (*self.forks, (self.timeline, None))
         theirs = (*other.forks, (other.timeline, None))

@@ -59,7 +59,7 @@ def forget_unentered_timelines(wal: Path, control: ControlFile) -> None:
             (wal / history_name(timeline)).unlink()
 
 
-def pave_way_to(layout: Layout, own: History, timeline: int) -> None:
+def fill_history_gaps(layout: Layout, own: History, timeline: int) -> None:
     """Leaves no gap among the history files below `timeline`.
 
     PostgreSQL takes the first free number when it promotes, and a replica asks its primary for every file between

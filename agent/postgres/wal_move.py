@@ -14,7 +14,7 @@ from agent.postgres.control_file import read_control_file
 from agent.postgres.layout import Layout, mount_point_of
 from agent.settings.values import format_size
 from agent.system.files import free_bytes, rename_durably, sync_path
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 log = logging.getLogger(__name__)
 _ARRIVING = "wal-arriving"
@@ -54,7 +54,7 @@ def move(layout: Layout) -> None:
         locations.move_all(sorted(staged.iterdir()), location)
         staged.rmdir()
     if not location.is_dir():
-        raise Trouble(f"the WAL was being moved to {location}, which is gone; mount that volume again")
+        raise OperationalError(f"the WAL was being moved to {location}, which is gone; mount that volume again")
     if layout.wal.exists() and not layout.wal.samefile(location):
         if layout.wal.is_symlink():
             locations.point_link(layout, leaving, layout.wal.resolve())
@@ -75,14 +75,16 @@ def _copy(layout: Layout) -> None:
     old, new, control = layout.wal.resolve(), layout.wal_dir, read_control_file(layout.pgdata)
     assert new
     if old.is_relative_to(os.path.realpath(new)) or new.resolve().is_relative_to(old):
-        raise Trouble(f"the WAL is in {old}, and cannot move into or out of itself; set PGPOD_WAL_DIR to {old}")
+        raise OperationalError(
+            f"the WAL is in {old}, and cannot move into or out of itself; set PGPOD_WAL_DIR to {old}"
+        )
     if not layout.wal.is_symlink() and mount_point_of(old) == old:
-        raise Trouble(f"a volume is mounted at {old}, so the WAL cannot move; unset PGPOD_WAL_DIR")
+        raise OperationalError(f"a volume is mounted at {old}, so the WAL cannot move; unset PGPOD_WAL_DIR")
     log.info("moving the WAL from %s to %s", old, new)
     staged = locations.stage_wal(layout, control.system_id if control else None)
     assert staged
     if (size := locations.part_bytes(layout.wal, None)) > (free := free_bytes(staged)):
-        raise Trouble(
+        raise OperationalError(
             f"the WAL takes {format_size(size)}, and PGPOD_WAL_DIR, {new}, has {format_size(free)} free; "
             "grow that volume, or unset the setting"
         )

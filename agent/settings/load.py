@@ -15,7 +15,7 @@ from agent.settings.parameters import parse_server_arguments
 from agent.settings.rules import check_together
 from agent.settings.secrets import read_secret_file
 from agent.settings.yaml_file import read_yaml
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 
 _KEYS = tuple(Settings.model_fields)
 _VARIABLES = {variable_name(key): key for key in _KEYS if key not in FILE_ONLY}
@@ -70,7 +70,7 @@ class Source:
         try:
             return Settings.model_validate(values)
         except ValidationError as error:
-            raise BadSettings(
+            raise ConfigError(
                 self._word(error.errors(include_url=False)[0], from_file.keys() - from_environment)
             ) from None
 
@@ -117,7 +117,7 @@ def _check_sizes(settings: Settings) -> None:
     lines = {"parameters": [name + value for name, value in settings.parameters.items()], "pg_hba": settings.pg_hba}
     for key, texts in lines.items():
         if len(texts) > _MOST_ENTRIES[key] or sum(map(len, texts)) > _MOST_CHARACTERS:
-            raise BadSettings(f"{key} has over {_MOST_ENTRIES[key]:,} entries or 1 MiB of text; shorten it")
+            raise ConfigError(f"{key} has over {_MOST_ENTRIES[key]:,} entries or 1 MiB of text; shorten it")
 
 
 def _suggest(name: str, known: Iterable[str]) -> str:
@@ -134,15 +134,15 @@ def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
             key = _VARIABLES[name]
             values[key] = value if key in SECRETS else value.strip()
         elif name.removeprefix("PGPOD_").lower() in FILE_ONLY and name.startswith("PGPOD_"):
-            raise BadSettings(f"{name} cannot be a variable; put it in the file that PGPOD_CONFIG names")
+            raise ConfigError(f"{name} cannot be a variable; put it in the file that PGPOD_CONFIG names")
         elif name.startswith("PGPOD_"):
             bare = name.removeprefix("PGPOD_")
             advice = _suggest(bare if bare in _VARIABLES else name, [*_VARIABLES, "PGPOD_CONFIG"])
-            raise BadSettings(f"{name} is not a setting; {advice}")
+            raise ConfigError(f"{name} is not a setting; {advice}")
     for name in _OFFICIAL_FILE_TWINS:
         if path := environ.get(f"{name}_FILE"):
             if environ.get(name):
-                raise BadSettings(f"both {name} and {name}_FILE are set; keep one")
+                raise ConfigError(f"both {name} and {name}_FILE are set; keep one")
             values[name.lower()] = read_secret_file(f"{name}_FILE", Path(path))
     return values
 
@@ -157,21 +157,21 @@ def _read_file(path: Path) -> dict[str, Any]:
     if document is None:
         return {}
     if not isinstance(document, dict):
-        raise BadSettings(f"{path} is not a mapping; write one 'key: value' on each line")
+        raise ConfigError(f"{path} is not a mapping; write one 'key: value' on each line")
     for key, value in document.items():
         misplaced = [name for name in value if name in _KEYS] if isinstance(value, dict) else []
         if misplaced:
-            raise BadSettings(f"{repr(key)[1:-1]}.{misplaced[0]} in {path} is misplaced; move it to the top level")
+            raise ConfigError(f"{repr(key)[1:-1]}.{misplaced[0]} in {path} is misplaced; move it to the top level")
         for name in value if isinstance(value, dict) else ():
             if f"{key}_{name}" in _KEYS:
-                raise BadSettings(f"{key}.{name} in {path} is misplaced; write {key}_{name} at the top level")
+                raise ConfigError(f"{key}.{name} in {path} is misplaced; write {key}_{name} at the top level")
         if key not in _KEYS:
             plain = key.lower().removeprefix("pgpod_").replace("-", "_")
             advice = _suggest(plain, _KEYS)
             if not difflib.get_close_matches(plain, _KEYS, cutoff=0.75):
                 advice += " (PostgreSQL's own settings go under parameters)"
             # In `token:abc: d`, the key holds the secret.
-            raise BadSettings(f"{key.partition(':')[0]!r} in {path} is not a setting; {advice}")
+            raise ConfigError(f"{key.partition(':')[0]!r} in {path} is not a setting; {advice}")
     return {key: value for key, value in document.items() if value not in (None, "")}
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 
 _ROLE_CHANGES = "the agent sets it as roles change"
 _LOGGING = "the agent reads PostgreSQL's log; use PGPOD_LOG_FORMAT and PGPOD_LOG_LEVEL"
@@ -106,5 +106,5 @@ def parse_server_arguments(arguments: Sequence[str]) -> dict[str, str]:
             name, _, value = rest.partition("=")
             parameters[name.replace("-", "_").lower()] = value
         else:
-            raise BadSettings(f"the argument {word!r} is not understood; write parameters as -c name=value")
+            raise ConfigError(f"the argument {word!r} is not understood; write parameters as -c name=value")
     return parameters

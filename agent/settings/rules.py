@@ -8,7 +8,7 @@ from agent.settings.parameters import OWNED_WITH_TLS
 from agent.settings.secrets import Secrets
 from agent.settings.wal_dir import named_wal_dirs
 from agent.wire.address import split_address
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 
 _NEEDS = (
     ("peers", "primary", "the member that founds the cluster"),
@@ -26,31 +26,31 @@ _SHORTEST_LEASE = 4
 
 def check_together(settings: Settings) -> None:
     if settings.pgdata is None:
-        raise BadSettings("PGDATA is not set; set it to the data directory, such as /var/lib/postgresql/data")
+        raise ConfigError("PGDATA is not set; set it to the data directory, such as /var/lib/postgresql/data")
     for key, needed, meaning in _NEEDS:
         if getattr(settings, key) and not getattr(settings, needed):
-            raise BadSettings(f"{variable_name(key)} is set without {variable_name(needed)}; set it to {meaning}")
+            raise ConfigError(f"{variable_name(key)} is set without {variable_name(needed)}; set it to {meaning}")
     _check_secrets(settings)
     _check_cluster(settings)
     _check_archive(settings, settings.pgdata)
     _check_wal_dir(settings, settings.pgdata)
     _check_ports(settings)
     if settings.app_user == settings.postgres_user:
-        raise BadSettings(f"PGPOD_APP_USER is {settings.app_user!r}, the superuser; choose another name")
+        raise ConfigError(f"PGPOD_APP_USER is {settings.app_user!r}, the superuser; choose another name")
     if settings.app_user and (settings.app_db or settings.app_user) in ("postgres", "template0", "template1"):
-        raise BadSettings(f"PGPOD_APP_DB is {settings.app_db!r}, a database of PostgreSQL's own; choose another")
+        raise ConfigError(f"PGPOD_APP_DB is {settings.app_db!r}, a database of PostgreSQL's own; choose another")
     for name in settings.parameters.keys() & OWNED_WITH_TLS if settings.tls_cert else ():
-        raise BadSettings(f"parameters: {name} belongs to the agent: {OWNED_WITH_TLS[name]}")
+        raise ConfigError(f"parameters: {name} belongs to the agent: {OWNED_WITH_TLS[name]}")
 
 
 def _check_secrets(settings: Settings) -> None:
     for key in SECRETS:
         if getattr(settings, key) and getattr(settings, f"{key}_file"):
-            raise BadSettings(f"both {variable_name(key)} and {variable_name(key)}_FILE are set; keep one")
+            raise ConfigError(f"both {variable_name(key)} and {variable_name(key)}_FILE are set; keep one")
     secrets = Secrets(settings)
     for key in ("token", "replication_password") if settings.is_clustered else ():
         if not secrets.read(key):
-            raise BadSettings(
+            raise ConfigError(
                 f"{variable_name(key)} is not set, and a cluster needs it; "
                 f"give every member the same one, or {variable_name(key)}_FILE"
             )
@@ -58,37 +58,37 @@ def _check_secrets(settings: Settings) -> None:
 
 def _check_cluster(settings: Settings) -> None:
     if settings.lease_duration < _SHORTEST_LEASE:
-        raise BadSettings(f"PGPOD_LEASE_DURATION is {settings.lease_duration:g}s; use at least 4s")
+        raise ConfigError(f"PGPOD_LEASE_DURATION is {settings.lease_duration:g}s; use at least 4s")
     if settings.control_plane != "none" and settings.primary:
-        raise BadSettings(
+        raise ConfigError(
             f"PGPOD_PRIMARY is {settings.primary!r}, but the control plane names the primary and the members; "
             "unset PGPOD_PRIMARY and PGPOD_PEERS, or set PGPOD_CONTROL_PLANE=none"
         )
     if settings.uses_lease and "cluster" not in settings.model_fields_set:
-        raise BadSettings("PGPOD_CLUSTER is not set, and kubernetes needs it; set it to the Lease's name")
+        raise ConfigError("PGPOD_CLUSTER is not set, and kubernetes needs it; set it to the Lease's name")
     if settings.uses_lease and (settings.cluster != settings.cluster.lower() or "_" in settings.cluster):
-        raise BadSettings(f"PGPOD_CLUSTER is {settings.cluster!r}; a Lease's name is lower case, with no _")
+        raise ConfigError(f"PGPOD_CLUSTER is {settings.cluster!r}; a Lease's name is lower case, with no _")
 
 
 def _check_archive(settings: Settings, pgdata: Path) -> None:
     if settings.archive and (settings.archive_command or settings.restore_command):
-        raise BadSettings(
+        raise ConfigError(
             "PGPOD_ARCHIVE is set beside PGPOD_ARCHIVE_COMMAND or PGPOD_RESTORE_COMMAND; "
             "keep either the built-in archive or the outside tool"
         )
     for key in ("archive_command", "restore_command"):
         command = getattr(settings, key)
         if command and "%p" not in command:
-            raise BadSettings(f"{variable_name(key)} has no %p; put it where the WAL file's path goes")
+            raise ConfigError(f"{variable_name(key)} has no %p; put it where the WAL file's path goes")
     for key in ("archive", "state_dir"):
         place = str(getattr(settings, key) or "")
         if place.startswith("/") and Path(os.path.realpath(place)).is_relative_to(os.path.realpath(pgdata)):
-            raise BadSettings(f"{variable_name(key)} is {place!r}, inside PGDATA; choose a place outside it")
+            raise ConfigError(f"{variable_name(key)} is {place!r}, inside PGDATA; choose a place outside it")
 
 
 def _check_wal_dir(settings: Settings, pgdata: Path) -> None:
     if len(set(named_wal_dirs(settings).values())) > 1:
-        raise BadSettings(f"{' and '.join(named_wal_dirs(settings))} name different directories; keep one")
+        raise ConfigError(f"{' and '.join(named_wal_dirs(settings))} name different directories; keep one")
     archive = settings.archive if settings.archive and settings.archive.startswith("/") else None
     others = {
         "PGDATA": pgdata,
@@ -97,12 +97,12 @@ def _check_wal_dir(settings: Settings, pgdata: Path) -> None:
     }
     for name, path in named_wal_dirs(settings).items():
         if not path.is_absolute():
-            raise BadSettings(f"{name} is {str(path)!r}; give an absolute path")
+            raise ConfigError(f"{name} is {str(path)!r}; give an absolute path")
         wal = Path(os.path.realpath(path))
         for other, place in others.items():
             real = Path(os.path.realpath(place)) if place else None
             if real and (real.is_relative_to(wal) or wal.is_relative_to(real)):
-                raise BadSettings(f"{name} is {str(path)!r}, which overlaps {other}; give the WAL a place of its own")
+                raise ConfigError(f"{name} is {str(path)!r}, which overlaps {other}; give the WAL a place of its own")
 
 
 def _check_ports(settings: Settings) -> None:
@@ -112,4 +112,4 @@ def _check_ports(settings: Settings) -> None:
     for index, (name, port) in enumerate(ports):
         for other, other_port in ports[:index]:
             if port == other_port:
-                raise BadSettings(f"{name} and {other} both use port {port}; give each its own")
+                raise ConfigError(f"{name} and {other} both use port {port}; give each its own")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.settings.model import SECRETS, Settings, variable_name
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 
 # The kubelet hands a changed Secret to each pod at another moment, up to two minutes apart.
 _ROTATION_SECONDS = 600
@@ -19,18 +19,18 @@ def read_secret_file(variable: str, path: Path) -> str:
         with path.open(encoding="utf-8-sig") as file:
             value = file.read(_LONGEST_SECRET).rstrip("\r\n")
     except OSError as error:
-        raise BadSettings(
+        raise ConfigError(
             f"{variable} is {str(path)!r}, which cannot be read ({error.strerror}); check the path and its mode"
         ) from None
     except UnicodeError:
-        raise BadSettings(f"{variable} is {str(path)!r}, which is not text; save it as UTF-8") from None
+        raise ConfigError(f"{variable} is {str(path)!r}, which is not text; save it as UTF-8") from None
     if not value:
-        raise BadSettings(f"{variable} is {str(path)!r}, which is empty; write the secret into it")
+        raise ConfigError(f"{variable} is {str(path)!r}, which is empty; write the secret into it")
     return value
 
 
 class Secrets:
-    """Raises `BadSettings` when made. Later, a file that is unreadable or half-written keeps its last value."""
+    """Raises `ConfigError` when made. Later, a file that is unreadable or half-written keeps its last value."""
 
     def __init__(self, settings: Settings, on_new_value: Callable[[str, str], None] = lambda *_: None) -> None:
         """`on_new_value` is given the value and the name of its setting."""
@@ -43,7 +43,7 @@ class Secrets:
             self._refresh(key)
 
     def read(self, key: str) -> str | None:
-        with suppress(BadSettings):
+        with suppress(ConfigError):
             self._refresh(key)
         return self._current.get(key)
 
@@ -77,9 +77,9 @@ class Secrets:
         if value == self._current.get(key):
             return
         if not value or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", value):
-            raise BadSettings(f"{variable} holds a line break or a control character; remove it")
+            raise ConfigError(f"{variable} holds a line break or a control character; remove it")
         if key.endswith("token") and not value.isascii():
-            raise BadSettings(f"{variable} does not fit an HTTP header; use ASCII")
+            raise ConfigError(f"{variable} does not fit an HTTP header; use ASCII")
         self._on_new_value(value, key)
         if key in self._current:
             self._former[key] = (self._current[key], time.monotonic())

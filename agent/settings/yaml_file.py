@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 
 _LARGEST_FILE = 4 << 20
 _MOST_VALUES = 100_000
@@ -42,9 +42,9 @@ def read_limited(path: Path) -> bytes:
         with path.open("rb") as file:
             content = file.read(_LARGEST_FILE + 1)
     except OSError as error:
-        raise BadSettings(f"{path} cannot be read ({error.strerror}); check the path and its mode") from None
+        raise ConfigError(f"{path} cannot be read ({error.strerror}); check the path and its mode") from None
     if len(content) > _LARGEST_FILE:
-        raise BadSettings(f"{path} is over 4 MiB; check that it is the right file")
+        raise ConfigError(f"{path} is over 4 MiB; check that it is the right file")
     return content
 
 
@@ -55,19 +55,19 @@ def parse_yaml(content: bytes, origin: str, usage: Usage | None = None) -> Any:
     """
     # libyaml compares each of these with all before it.
     if content.translate(None, b"\0").replace(b"\t", b" ").count(b"%TAG ") > _MOST_TAG_DIRECTIVES:
-        raise BadSettings(f"{origin} has too many %TAG directives; remove them")
+        raise ConfigError(f"{origin} has too many %TAG directives; remove them")
     try:
         documents = _Builder(yaml.parse(content, _LOADER), origin, usage or Usage()).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise BadSettings(
+        raise ConfigError(
             f"{origin}, line {line}: not YAML ({error.problem}); indent with spaces and quote odd values"
         ) from None
     except (yaml.YAMLError, ValueError, OverflowError):
-        raise BadSettings(f"{origin} is not UTF-8 text; save it as UTF-8, with no control characters") from None
+        raise ConfigError(f"{origin} is not UTF-8 text; save it as UTF-8, with no control characters") from None
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
-        raise BadSettings(f"{origin} holds several YAML documents; remove the --- between them")
+        raise ConfigError(f"{origin} holds several YAML documents; remove the --- between them")
     return documents[0] if documents else None
 
 
@@ -93,8 +93,8 @@ class _Builder:
         starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
         return [self._value(next(self._events), 0) for _ in starts]
 
-    def _refusal(self, event: Any, words: str) -> BadSettings:
-        return BadSettings(f"{self._origin}, line {event.start_mark.line + 1}: {words}")
+    def _refusal(self, event: Any, words: str) -> ConfigError:
+        return ConfigError(f"{self._origin}, line {event.start_mark.line + 1}: {words}")
 
     def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
         self._usage.values += values
@@ -103,7 +103,7 @@ class _Builder:
         if depth > _DEEPEST:
             raise self._refusal(event, "nested too deeply; check that it is the right file")
         if self._usage.values > _MOST_VALUES or self._usage.characters > _MOST_CHARACTERS:
-            raise BadSettings(
+            raise ConfigError(
                 f"{self._origin} expands to over {_MOST_VALUES:,} values or 8 MiB; shorten it, or use fewer aliases"
             )
 

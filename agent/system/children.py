@@ -17,7 +17,7 @@ from pathlib import Path
 
 from agent.system.account import Account
 from agent.system.line_reader import LineReader as LineReader
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -68,7 +68,7 @@ class Finished:
 
     def check(self) -> "Finished":
         if self.code:
-            raise Trouble(f"{self.program} {describe_exit(self.code)}: {' '.join(self.output.split())[-600:]}")
+            raise OperationalError(f"{self.program} {describe_exit(self.code)}: {' '.join(self.output.split())[-600:]}")
         return self
 
 
@@ -149,7 +149,7 @@ class Children:
                 preexec_fn=die_with_parent,
             )
         except OSError as error:
-            raise Trouble(f"cannot run {argv[0]}: {error.strerror}") from error
+            raise OperationalError(f"cannot run {argv[0]}: {error.strerror}") from error
         child = self._running[process.pid] = Child(process, on_change)
         return child
 
@@ -198,7 +198,7 @@ class Children:
                     ]
                     deadline, allowed = min(limits, default=(None, 0.0))
                     if deadline is not None and loop.time() >= deadline:
-                        raise Trouble(f"{program} was stopped at its time limit of {allowed:g}s")
+                        raise OperationalError(f"{program} was stopped at its time limit of {allowed:g}s")
                     with suppress(TimeoutError):
                         async with asyncio.timeout_at(deadline):
                             await child.wait()

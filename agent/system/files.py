@@ -12,7 +12,7 @@ import orjson
 from pydantic import BaseModel, ValidationError
 
 from agent.system.account import Account
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 
 
 def sync_path(path: Path) -> None:
@@ -104,7 +104,7 @@ class Record(Generic[M]):
         try:
             stored = orjson.loads(path.read_bytes())
             if stored["format"] != version:
-                raise BadSettings(
+                raise ConfigError(
                     f"{path} has format {stored['format']!r} and this pgpod reads {version}; "
                     "run the release that wrote it, or a later one"
                 )
@@ -114,7 +114,7 @@ class Record(Generic[M]):
             pass
         except (OSError, orjson.JSONDecodeError, ValidationError, KeyError, TypeError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is damaged"
-            raise BadSettings(f"{path} cannot be read: {cause}; mend it, or move it away") from None
+            raise ConfigError(f"{path} cannot be read: {cause}; mend it, or move it away") from None
 
         self._on_disk = self.value
         self._writing: Future[OSError | None] | None = None
@@ -134,15 +134,15 @@ class Record(Generic[M]):
             self._writing = _WRITER.submit(self._write)
 
     async def flush(self, timeout: float = _FLUSH_SECONDS) -> None:
-        """Returns once the present value, or a later one, is on disk. Raises `Trouble`."""
+        """Returns once the present value, or a later one, is on disk. Raises `OperationalError`."""
         self.save(self.value)
         if not self._writing or (self._writing.done() and self.value is self._on_disk):
             return
         outcome = asyncio.wrap_future(self._writing)
         if not (await asyncio.wait([outcome], timeout=timeout))[0]:
-            raise Trouble(f"{self._path} was not written within {timeout:g}s; check the volume")
+            raise OperationalError(f"{self._path} was not written within {timeout:g}s; check the volume")
         if error := outcome.result():
-            raise Trouble(f"cannot write {self._path}: {error.strerror}; make room, or mend the volume")
+            raise OperationalError(f"cannot write {self._path}: {error.strerror}; make room, or mend the volume")
 
     def _write(self) -> OSError | None:
         value = self.value

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.system.processes import signal_all
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 log = logging.getLogger(__name__)
 _PREDECESSOR_SECONDS = 2
@@ -23,13 +23,13 @@ def lock_directory(state: Path) -> int:
     """Holds the directory for as long as this process lives. Returns a second lock, for its children to inherit."""
     own = os.open(state, os.O_RDONLY | os.O_DIRECTORY)
     if not _lock(own, _PREDECESSOR_SECONDS):
-        raise Trouble(f"another pgpod holds {state}; stop it, or use another PGDATA")
+        raise OperationalError(f"another pgpod holds {state}; stop it, or use another PGDATA")
     path = state / "lock"
     inherited = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
     deadline = time.monotonic() + _LEFTOVER_SECONDS
     while not _lock(inherited, _LEFTOVER_GRACE_SECONDS):
         if time.monotonic() > deadline:
-            raise Trouble(f"processes that an earlier pgpod started still hold {path}; stop them")
+            raise OperationalError(f"processes that an earlier pgpod started still hold {path}; stop them")
         leftovers = _holders(path)
         log.warning("ending processes that an earlier agent left behind: %s", leftovers)
         signal_all(leftovers, signal.SIGKILL)

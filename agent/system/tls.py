@@ -7,7 +7,7 @@ from pathlib import Path
 from agent.settings.model import Settings, variable_name
 from agent.settings.yaml_file import read_limited
 from agent.system.trust import verifying_context
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 
 
 def client_context(settings: Settings) -> ssl.SSLContext | None:
@@ -17,7 +17,7 @@ def client_context(settings: Settings) -> ssl.SSLContext | None:
     try:
         return verifying_context(settings.tls_ca)
     except OSError as error:
-        raise BadSettings(
+        raise ConfigError(
             f"PGPOD_TLS_CA is {str(settings.tls_ca)!r}, which cannot be used ({error.strerror}); give a PEM certificate"
         ) from None
 
@@ -30,7 +30,7 @@ class Pems:
 
 
 class Certificates:
-    """Holds the last set of files that belonged together. Raises `BadSettings` for one that does not."""
+    """Holds the last set of files that belonged together. Raises `ConfigError` for one that does not."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -52,7 +52,7 @@ class Certificates:
         try:
             server.load_cert_chain(cert, key, password="")
         except OSError:
-            raise BadSettings(
+            raise ConfigError(
                 f"PGPOD_TLS_CERT is {str(cert)!r} and PGPOD_TLS_KEY is {str(key)!r}, which are not a pair; "
                 "give a PEM certificate and its key, with no passphrase"
             ) from None
@@ -69,5 +69,5 @@ class Certificates:
         path: Path | None = getattr(self._settings, key)
         try:
             return read_limited(path) if path else None
-        except BadSettings as error:
-            raise BadSettings(f"{variable_name(key)}: {error}") from None
+        except ConfigError as error:
+            raise ConfigError(f"{variable_name(key)}: {error}") from None

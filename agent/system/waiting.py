@@ -2,18 +2,18 @@
 
 import asyncio
 import logging
-import random
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
-from agent.wire.errors import Trouble
+from agent.system import randomness
+from agent.wire.errors import OperationalError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Bell:
+class Notifier:
     """Tells everyone who listens that something changed, so that nobody needs to poll."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Bell:
 
         self.listen(compare)
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         for listener in tuple(self._listeners):
             listener()
 
@@ -96,7 +96,7 @@ class Backoff:
     def next_delay(self) -> float:
         self.failures += 1
         delay: float = min(self._first * 2 ** min(self.failures - 1, 30), self._longest)
-        return delay * random.uniform(0.8, 1.0)
+        return delay * randomness.uniform(0.8, 1.0)
 
     def reset(self) -> None:
         self.failures = 0
@@ -104,13 +104,13 @@ class Backoff:
 
 def explain(error: BaseException, logger: logging.Logger) -> str:
     """Words for an error. One that nobody expected is a bug, so it is logged with its traceback."""
-    if isinstance(error, Trouble | OSError):
+    if isinstance(error, OperationalError | OSError):
         return str(error) or type(error).__name__
     logger.error("unexpected error", exc_info=error)
     return f"internal error ({type(error).__name__}: {error})"
 
 
-class Chore:
+class PeriodicTask:
     """Idempotent work, done when woken and at an interval, and retried with back-off.
 
     The work may return the seconds until it next wants to run.
@@ -150,7 +150,7 @@ class Chore:
             await wait_for_event(self._woken, self._interval if delay is None else delay)
 
 
-class Background:
+class TaskOwner:
     """Owns tasks that nobody waits for, so that their errors are logged and none outlives the agent."""
 
     def __init__(self) -> None:

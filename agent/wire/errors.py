@@ -59,13 +59,13 @@ class ErrorReply(Model):
     error: Problem
 
 
-class Trouble(Exception):
+class OperationalError(Exception):
     """The world's fault: a disk, a peer, PostgreSQL. Expected, worded for people, and often worth a retry."""
 
     exit_code = 1
 
 
-class Refusal(Trouble):
+class Refusal(OperationalError):
     """The caller's fault: what it asked for is wrong or unsafe."""
 
     def __init__(self, code: Code, message: str) -> None:
@@ -73,7 +73,12 @@ class Refusal(Trouble):
         self.code = code
 
 
-class BadSettings(Exception):
+class ConfigError(Exception):
     """The deployer's fault. One line that names the setting, the value and the fix."""
 
     exit_code = 2
+
+
+# The first release's names, which programs written against it import.
+Trouble = OperationalError
+BadSettings = ConfigError

@@ -11,7 +11,7 @@ from agent.wire.status import Phase, Role
 _PHASES = frozenset(Phase)
 
 
-class Holding(StrEnum):
+class DataState(StrEnum):
     EMPTY = "empty"
     USABLE = "usable"
     UNUSABLE = "unusable"
@@ -44,7 +44,7 @@ class Report(Model):
     phase: Phase = Phase.STARTING
     role: Role | None = None
     upstream: str | None = None
-    holding: Holding = Holding.EMPTY
+    holding: DataState = DataState.EMPTY
     system_id: str | None = None
     """Of its data, or on record from data it once had."""
     is_candidate: bool = True
@@ -117,7 +117,7 @@ class JoinRequest(Model):
     report: Report
 
 
-class PledgeRequest(Model):
+class VoteRequest(Model):
     """Stop streaming, support nobody else for a while, and keep this timeline number for me."""
 
     name: str
@@ -153,7 +153,7 @@ class RevokeReply(Model):
     took_over: bool
 
 
-class ConfirmRequest(Model):
+class FailsafeRequest(Model):
     """The Lease cannot be renewed; promise not to contend for it for this long."""
 
     name: str
@@ -170,3 +170,9 @@ class CompareWalRequest(Model):
     timeline: int
     position: int = Field(ge=0, lt=1 << 63)
     header: str | None = None
+
+
+# The first release's names, which programs written against it import.
+Holding = DataState
+PledgeRequest = VoteRequest
+ConfirmRequest = FailsafeRequest

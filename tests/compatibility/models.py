@@ -1,7 +1,7 @@
 """The working tree's model for each form that the release stored or sent, by its name in `schemas.json`."""
 
 from agent.api.routes import ROUTES
-from agent.archive.keeper import Memory
+from agent.archive.wal.standby_retention import Memory
 from agent.cluster.known import _Stored
 from agent.cluster.operations import _History
 from agent.control.lease import LeaseRecord

@@ -83,7 +83,7 @@ def check_restore(cluster, members, archive):
 def test_the_checker_fails_when_fencing_is_broken(cluster, namespace):
     members = cluster.plan_with_lease(namespace, 2, **SETTINGS)
     for member in members:
-        sabotage(member, "skip agent.system.dead_man DeadMan.set")
+        sabotage(member, "skip agent.system.watchdog Watchdog.set")
     a, b = cluster.launch(members)
     until(lambda: f'"{b.name}"' in namespace.lease()["metadata"]["annotations"]["pgpod-state"], "both are recorded")
     checker = Checker(cluster, a)

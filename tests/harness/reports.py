@@ -1,6 +1,6 @@
 """Members' reports, for the rules that are tested without a database."""
 
-from agent.wire.peer import Holding, Report
+from agent.wire.peer import DataState, Report
 from agent.wire.status import Phase, Role
 
 
@@ -14,7 +14,7 @@ def replica(name, position=100, **changes):
         "volume": "v",
         "phase": Phase.RUNNING,
         "role": Role.REPLICA,
-        "holding": Holding.USABLE,
+        "holding": DataState.USABLE,
         "system_id": "7",
         "is_standby": True,
         "is_final": True,
@@ -31,5 +31,5 @@ def primary(name, position=100, **changes):
 
 
 def blank(name, **changes):
-    fields = {"holding": Holding.EMPTY, "system_id": None, "is_standby": False, "is_final": False, "timeline": 0}
+    fields = {"holding": DataState.EMPTY, "system_id": None, "is_standby": False, "is_final": False, "timeline": 0}
     return replica(name, 0, **(fields | {"phase": Phase.WAITING_FOR_PEERS} | changes))

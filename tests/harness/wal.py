@@ -2,7 +2,7 @@
 
 import struct
 
-from agent.archive.wal_files import PAGE_BYTES, page_header_bytes
+from agent.archive.wal.files import PAGE_BYTES, page_header_bytes
 
 SYSTEM, SIZE, NAME, START = "7000000000000000001", 1 << 20, "000000010000000000000003", 3 << 20
 

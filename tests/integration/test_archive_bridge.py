@@ -4,9 +4,9 @@ import asyncio
 import os
 from contextlib import asynccontextmanager
 
-from agent.archive.bridge import Answer, Bridge
+from agent.archive.wal.command_fifo import Answer, Bridge
 from agent.system.account import Account
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 NAME = "000000010000000000000003"
 
@@ -34,13 +34,13 @@ async def outcome(process):
 
 
 def test_answers_become_exit_codes_and_errors_are_told_apart_from_no(tmp_path):
-    answers = [Answer.DONE, Answer.NO, Trouble("the store\nis $(down) 100%")]
+    answers = [Answer.DONE, Answer.NO, OperationalError("the store\nis $(down) 100%")]
     directory = tmp_path / "it's 100%f odd"
     directory.mkdir()
 
     async def handle(name, local_name):
         assert (name, local_name) == (NAME, "RECOVERYXLOG")
-        if isinstance(answer := answers.pop(0), Trouble):
+        if isinstance(answer := answers.pop(0), OperationalError):
             raise answer
         return answer
 

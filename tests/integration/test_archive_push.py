@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from agent.archive.compression import compress
+from agent.archive.storage.compression import compress
 from tests.harness.archive import (
     archive_status,
     archiving,

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
-from agent.archive.compression import compress, decompress
+from agent.archive.storage.compression import compress, decompress
 from agent.system.account import Account
 from agent.system.processes import server_processes
 from tests.harness.archive import (

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agent.archive.compression import Corrupt
-from agent.archive.repository import Clash, NotThatSegment, Repository
-from agent.archive.store import Absent, open_store
+from agent.archive.storage.compression import Corrupt
+from agent.archive.storage.repository import Clash, NotThatSegment, Repository
+from agent.archive.storage.store import Absent, open_store
 from agent.wire.archive import Backup
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from tests.harness.faulty_s3 import CUT_REPLY, HANG_UP, NEEDS_CHECKSUM, NOT_IMPLEMENTED, SLOW_DOWN, FaultyS3
 from tests.harness.minio import SECRET_KEY, Minio
 from tests.harness.ports import free_port
@@ -92,9 +92,9 @@ def test_of_racing_writers_exactly_one_wins(store):
 def test_a_write_that_breaks_off_leaves_nothing(store, is_large):
     def chunks():
         yield bytes(6 << 20)
-        raise Trouble("the source broke")
+        raise OperationalError("the source broke")
 
-    with pytest.raises(Trouble, match="the source broke"):
+    with pytest.raises(OperationalError, match="the source broke"):
         store.put_large("d/file", chunks(), 1) if is_large else store.put_new("d/file", chunks())
     assert list(store.files("d")) == []
     with pytest.raises(Absent):
@@ -147,7 +147,7 @@ def test_a_backup_goes_on_after_errors_from_where_it_was(proxy, s3_url):
 def test_parts_do_not_grow_with_the_database_and_a_large_file_is_split(proxy, s3_url, monkeypatch):
     repository, dice = Repository(open_store(s3_url), SYSTEM), random.Random(1)
     blocks = [dice.randbytes(1 << 20) for _ in range(20)]
-    monkeypatch.setattr("agent.archive.s3._MOST_PARTS", 1)
+    monkeypatch.setattr("agent.archive.storage.s3._MOST_PARTS", 1)
     stored = repository.put_tar("id", "base", blocks, 50 << 40)
     assert max(call.size for call in proxy.served) == 16 << 20
     assert sorted(repository.store.files(f"{SYSTEM}/base/id")) == ["base.tar.zst", "base.tar.zst.0001"]
@@ -203,10 +203,10 @@ def test_s3_failures_name_their_cause_and_never_look_like_absence(s3_url, monkey
     for name, value in change.items():
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}" if value == "closed" else value)
     store = open_store(s3_url.replace("archives", change.get("bucket", "archives")))
-    with pytest.raises(Trouble, match=cause) as raised:
+    with pytest.raises(OperationalError, match=cause) as raised:
         store.put_new("file", [b"."])
     assert SECRET_KEY not in str(raised.value) and "\n" not in str(raised.value)
-    with pytest.raises(Trouble, match=cause) as raised:
+    with pytest.raises(OperationalError, match=cause) as raised:
         content(store, "file")
     assert not isinstance(raised.value, Absent)
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from agent.archive.store import open_store
+from agent.archive.storage.store import open_store
 from agent.system.account import Account
 from tests.harness.archive import SMALL_SEGMENTS, broken, notes, until_archive, until_replayed, write, write_and_archive
 from tests.harness.backup_tools import barman_cloud

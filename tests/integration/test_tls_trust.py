@@ -19,7 +19,7 @@ from agent.control.proxy import wait_for_proxy
 from agent.settings.model import Settings
 from agent.system import footprint
 from agent.system.tls import client_context
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from tests.harness.certs import Authority
 
 pytestmark = pytest.mark.core
@@ -81,7 +81,7 @@ class Callers:
 
     async def proxy(self):
         def refuse(reason):
-            raise Trouble(reason)
+            raise OperationalError(reason)
 
         await wait_for_proxy(Settings(proxy=f"https://{self._address}/ready"), refuse)
 
@@ -109,7 +109,7 @@ def test_a_plain_authority_is_accepted_and_a_wrong_name_or_chain_is_not(caller, 
             if kind == "good":
                 asyncio.run(call())
             else:
-                with pytest.raises((Trouble, ApiError), match=r"TLS|certificate"):
+                with pytest.raises((OperationalError, ApiError), match=r"TLS|certificate"):
                     asyncio.run(call())
             assert len(seen) == (kind == "good")
 

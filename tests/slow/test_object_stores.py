@@ -3,7 +3,7 @@
 import itertools
 import time
 
-from agent.archive.s3 import S3Store
+from agent.archive.storage.s3 import S3Store
 from tests.harness.archive import (
     archiving,
     backup_ids,

@@ -6,7 +6,7 @@ from agent.postgres import locations
 from agent.postgres.data_directory import major_version
 from agent.postgres.layout import Layout
 from agent.system.account import Account
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from tests.harness.archive import archiving, first_backup
 from tests.harness.lived_in import make_directory
 
@@ -28,6 +28,6 @@ def test_the_tablespace_of_a_running_namesake_is_left_alone(cluster):
     a.sql("create table t tablespace fast as select 1 as n")
     twin = Layout(cluster.root / "twin", a.state, cluster.root / "run", Account.for_data(a.pgdata), member="a of pgpod")
     locations.mark_as_used(twin, space)
-    with pytest.raises(Trouble, match="is used by a running PostgreSQL"):
+    with pytest.raises(OperationalError, match="is used by a running PostgreSQL"):
         locations.stage_tablespace(twin, space, major_version(a.pgdata))
     assert a.value("select n from t") == 1

@@ -6,23 +6,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.archive.backlog import Pending
-from agent.archive.catalog import Catalog, Runs
-from agent.archive.compression import compress, decompress
-from agent.archive.destinations import fill_in
-from agent.archive.keeper import archived_up_to
-from agent.archive.push import Outcomes
-from agent.archive.report import count_missing, judge
-from agent.archive.restore_plan import plan_restore
-from agent.archive.source import split_source, writes_into
-from agent.archive.survey import windows_of
+from agent.archive.restore.plan import plan_restore
+from agent.archive.status import count_missing, judge
+from agent.archive.storage.catalog import Catalog, Runs
+from agent.archive.storage.catalog_cache import windows_of
+from agent.archive.storage.compression import compress, decompress
+from agent.archive.storage.source import split_source, writes_into
 from agent.archive.view import ArchiveView
-from agent.archive.wal_files import is_abandoned
+from agent.archive.wal.backlog import Pending
+from agent.archive.wal.destinations import fill_in
+from agent.archive.wal.files import is_abandoned
+from agent.archive.wal.push import Outcomes
+from agent.archive.wal.standby_retention import archived_up_to
 from agent.postgres.timelines import History, segment_name
 from agent.settings.values import parse_restore_target
 from agent.wire.archive import Backup
 from agent.wire.base import rfc3339
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 from agent.wire.lsn import format_lsn
 from tests.harness.seeded import seeded
 
@@ -109,7 +109,7 @@ def test_retention_keeps_every_restore_from_the_horizon_on(found, horizon):
 def outcome(found, target):
     try:
         return plan_restore(found, parse_restore_target(target))
-    except Trouble:
+    except OperationalError:
         return None
 
 
@@ -173,14 +173,14 @@ def test_an_unfinished_backup_goes_once_a_later_one_is_complete():
 
 
 def test_the_end_of_wal_is_refused_behind_a_hole_unless_a_later_backup_steps_over_it():
-    with pytest.raises(Trouble, match=r"000000010000000000000004 is missing.*PGPOD_RESTORE_TARGET.*0/4000000"):
+    with pytest.raises(OperationalError, match=r"000000010000000000000004 is missing.*PGPOD_RESTORE_TARGET.*0/4000000"):
         plan_restore(catalog([backup(2)], {1: [2, 3, 5, 6]}), None)
     [attempt] = plan_restore(catalog([backup(2), backup(5)], {1: [2, 3, 5, 6]}), None)
     assert (attempt.backup, attempt.segments) == (backup(5), range(5, 7))
 
 
 def test_wal_that_a_history_file_proves_to_have_existed_counts_as_missing():
-    with pytest.raises(Trouble, match="000000010000000000000004 is missing"):
+    with pytest.raises(OperationalError, match="000000010000000000000004 is missing"):
         plan_restore(catalog([backup(2)], {1: [2, 3]}, FORKED), None)
 
 

@@ -2,17 +2,17 @@
 
 import pytest
 
-from agent.archive.compression import Corrupt, compress
-from agent.archive.keeper import unoffered_timelines
-from agent.archive.origin import INITDB, origin_of
-from agent.archive.ownership import difference
-from agent.archive.repository import Owner, Repository
-from agent.archive.source import open_source
-from agent.archive.store import open_store
-from agent.archive.survey import read_catalog
+from agent.archive.storage.catalog_cache import read_catalog
+from agent.archive.storage.compression import Corrupt, compress
+from agent.archive.storage.origin import INITDB, origin_of
+from agent.archive.storage.ownership import difference
+from agent.archive.storage.repository import Owner, Repository
+from agent.archive.storage.source import open_source
+from agent.archive.storage.store import open_store
+from agent.archive.wal.standby_retention import unoffered_timelines
 from agent.postgres.timelines import History
 from agent.settings.retention import is_slip, parse_retention
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 SYSTEM = "7000000000000000001"
 PROMOTED = "1\t0/3000060\tno recovery target specified\n"
@@ -78,7 +78,7 @@ def test_an_archive_that_is_half_moved_is_neither_used_nor_restored(repository):
     moving = OWNER.model_copy(update={"moving_to": "00000001"})
     repository.record_owner(1, moving)
     assert difference(moving, INITDB, "orders", "shop")
-    with pytest.raises(Trouble, match="being adopted"):
+    with pytest.raises(OperationalError, match="being adopted"):
         open_source(repository.store.url)
 
 

@@ -6,10 +6,10 @@ from zlib import crc32
 
 import pytest
 
-from agent.archive.padding import clear_padding, wal_length
-from agent.archive.repository import Clash, Repository
-from agent.archive.store import open_store
-from agent.archive.wal_files import PAGE_BYTES
+from agent.archive.storage.repository import Clash, Repository
+from agent.archive.storage.store import open_store
+from agent.archive.wal.files import PAGE_BYTES
+from agent.archive.wal.padding import clear_padding, wal_length
 from tests.harness.wal import NAME, SIZE, SYSTEM, paged, record
 
 SWITCH = struct.pack("=I12xBB2xI", 24, 0x40, 0, 0xC0FFEE)

@@ -5,8 +5,8 @@ import struct
 
 import pytest
 
-from agent.archive.tablespace_records import find_creations
-from agent.archive.wal_files import PAGE_BYTES
+from agent.archive.restore.tablespace_records import find_creations
+from agent.archive.wal.files import PAGE_BYTES
 from tests.harness.wal import SIZE, START, paged, record
 
 BODY = b"\xff\x0e" + struct.pack("=I", 16384) + b"/mnt/fast\0"

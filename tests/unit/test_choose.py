@@ -11,7 +11,7 @@ from agent.cluster.opening import superseded_by, unheard_claimants, why_not_foun
 from agent.cluster.quorum import Quorum, Replication
 from agent.control.lease import LeaseRecord
 from agent.wire.errors import Refusal
-from agent.wire.peer import Holding, KnownMember, Reservation
+from agent.wire.peer import DataState, KnownMember, Reservation
 from agent.wire.status import Role
 from tests.harness.reports import blank, primary, replica
 
@@ -37,7 +37,7 @@ def lease(**fields):
 def test_only_a_running_unfenced_candidate_that_stays_is_chosen():
     for flags in product((False, True), repeat=6):
         names = ("is_candidate", "is_standby", "is_fenced", "is_terminating")
-        holding = Holding.USABLE if flags[4] else Holding.UNUSABLE
+        holding = DataState.USABLE if flags[4] else DataState.UNUSABLE
         report = replica("b", holding=holding, **dict(zip(names, flags, strict=False)))
         assert bool(choose([report], ["b"] if flags[5] else [])) == (flags == (True, True, False, False, True, True))
     assert not choose([primary("a"), blank("b")])
@@ -137,7 +137,7 @@ def test_the_recorded_quorum_is_never_more_hopeful_than_the_commits(seed):
         roll = quorum.advance(
             record, wanted, wanted_quorum, Replication(turn, written, flushed, (wanted_quorum, voters))
         )
-        stored = record.but(members=roll.members, synchronous=roll.synchronous)
+        stored = record.replace(members=roll.members, synchronous=roll.synchronous)
         if is_calm or chance.random() < 0.8:
             record = stored
             quorum.note_recorded()
@@ -159,7 +159,7 @@ def test_founding_needs_everyone_empty_and_no_cluster_on_record():
     for other in (
         replica("b"),
         blank("b", system_id="7"),
-        blank("b", holding=Holding.UNUSABLE),
+        blank("b", holding=DataState.UNUSABLE),
         blank("b", may_write=True),
     ):
         assert why_not_found(blank("a"), [other], {})

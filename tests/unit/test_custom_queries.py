@@ -15,7 +15,7 @@ from agent.metrics.queries import QueryFiles, check_queries
 from agent.metrics.query_file import Query, parse_query, version_matches
 from agent.metrics.query_rows import page_of
 from agent.settings.load import Source
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 from tests.harness.seeded import seeded
 
 ORDERS = """\
@@ -97,7 +97,7 @@ def test_a_bad_entry_is_named_and_spoils_no_other(tmp_path, entry, words):
 
 
 def test_a_missing_file_is_a_bad_setting(tmp_path):
-    with pytest.raises(BadSettings, match=r"PGPOD_QUERIES.*gone\.yaml.*check the path"):
+    with pytest.raises(ConfigError, match=r"PGPOD_QUERIES.*gone\.yaml.*check the path"):
         check_queries(Source({"PGPOD_QUERIES": str(tmp_path / "gone.yaml")}).load_each())
 
 
@@ -146,7 +146,7 @@ def test_a_histogram_takes_four_columns():
     ],
 )
 def test_rows_that_would_spoil_a_scrape_are_refused(rows, words):
-    with pytest.raises(Trouble, match=words):
+    with pytest.raises(OperationalError, match=words):
         samples(query(k="LABEL", v="GAUGE"), *rows)
 
 

@@ -8,12 +8,12 @@ import pytest
 
 from agent.cluster.promises import Promises, knows_of_another_primary
 from agent.control.kubernetes import ApiError
-from agent.control.lease import Lease, LeaseRecord, Sighting
+from agent.control.lease import Lease, LeaseRecord, ObservedLease
 from agent.settings.model import Settings
-from agent.wire.peer import ConfirmRequest
+from agent.wire.peer import FailsafeRequest
 from tests.harness.reports import primary, replica
 
-REQUEST = ConfirmRequest(name="b", holder="a_v", timeline=1, seconds=600, lock_id="here", lease_version="5")
+REQUEST = FailsafeRequest(name="b", holder="a_v", timeline=1, seconds=600, lock_id="here", lease_version="5")
 
 
 class Store:
@@ -43,7 +43,7 @@ def lease_of(store, identity, lock_id="here"):
 
 def seen(version, **record):
     record = LeaseRecord(**{"leader": "a_v", "lock_id": "here", "timeline": 1, "reserved": 1} | record)
-    return Sighting(str(version), None if record.is_released else record.leader, 600, record, 0)
+    return ObservedLease(str(version), None if record.is_released else record.leader, 600, record, 0)
 
 
 def test_a_reply_that_was_overtaken_does_not_take_the_lease_away():
@@ -116,7 +116,7 @@ def test_the_holder_is_one_run_and_stops_when_another_writes():
         (seen(6, is_released=True, lock_id="on a copy"), False),
         (seen(7, is_released=True, leader="b_v"), False),
         (seen(7, is_released=True, reserved=2), False),
-        (Sighting(None, None, 600, None, 0), False),
+        (ObservedLease(None, None, 600, None, 0), False),
     ],
 )
 def test_a_promise_ends_only_by_the_release_of_its_holder(sighting, is_ended):

@@ -13,7 +13,7 @@ from agent.postgres import data_directory, locations
 from agent.postgres.layout import Layout
 from agent.settings.load import Source
 from agent.system.account import Account
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 
 SEGMENT = "000000010000000000000001"
 TABLE = "PG_15_202209061/5/16385"
@@ -165,7 +165,7 @@ def test_what_outlives_the_data_volume_is_set_aside_by_a_clone_and_stops_initdb(
     make(layout, "old")
     shutil.rmtree(layout.pgdata), shutil.rmtree(layout.state)
     layout.state.mkdir()
-    with pytest.raises(Trouble, match="a cluster has been here"):
+    with pytest.raises(OperationalError, match="a cluster has been here"):
         locations.stage_wal(layout, may_set_aside=False)
     make(layout, "new")
     wal, space = sorted(locations.set_aside_parts(layout), reverse=True)
@@ -175,13 +175,13 @@ def test_what_outlives_the_data_volume_is_set_aside_by_a_clone_and_stops_initdb(
 def test_the_files_of_another_member_or_of_nobody_known_are_left_alone(tmp_path):
     layout, other = new_layout(tmp_path), replace(new_layout(tmp_path / "b", "b"), wal_dir=tmp_path / "wal")
     make(layout, "old")
-    with pytest.raises(Trouble, match="used by the member a"):
+    with pytest.raises(OperationalError, match="used by the member a"):
         locations.stage_wal(other)
     locations.mark_as_used(other, tmp_path / "space")
-    with pytest.raises(Trouble, match="used by the member b"):
+    with pytest.raises(OperationalError, match="used by the member b"):
         data_directory.move_out(layout)
     write(tmp_path / "unknown" / TABLE, "somebody's")
-    with pytest.raises(Trouble, match="not known to be this member's"):
+    with pytest.raises(OperationalError, match="not known to be this member's"):
         locations.stage_tablespace(layout, tmp_path / "unknown", 15)
     assert contents(layout.pgdata) == {"old"} and (tmp_path / "unknown" / TABLE).exists()
 
@@ -217,5 +217,5 @@ def test_initdb_s_argument_names_the_wal_directory(arguments):
     ],
 )
 def test_a_wal_directory_that_cannot_work_is_refused(environ, words):
-    with pytest.raises(BadSettings, match=words):
+    with pytest.raises(ConfigError, match=words):
         Source({"PGDATA": "/v/d"} | environ).load()

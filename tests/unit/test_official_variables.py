@@ -11,7 +11,7 @@ from agent.postgres.layout import Layout
 from agent.postgres.preflight import settings_without_effect
 from agent.settings.load import Source
 from agent.system.account import Account
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 VALUES = {
     "POSTGRES_USER": "shop",
@@ -74,5 +74,5 @@ def test_data_that_was_put_in_place_after_a_kill_during_the_scripts_is_left_alon
 def test_an_init_directory_may_be_missing_but_not_unreadable(tmp_path):
     assert list_scripts(tmp_path / "init") == []
     (tmp_path / "init").write_text("a file that was mounted in its place")
-    with pytest.raises(Trouble, match="cannot be listed"):
+    with pytest.raises(OperationalError, match="cannot be listed"):
         list_scripts(tmp_path / "init")

@@ -8,7 +8,7 @@ import tarfile
 
 import pytest
 
-from agent.archive.backup_stream import linked_configuration
+from agent.archive.backup.stream import linked_configuration
 from agent.postgres import own_configuration
 from tests.unit.test_locations import killed_at, new_layout, write
 

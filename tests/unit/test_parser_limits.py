@@ -19,7 +19,7 @@ from agent.settings.parameters import check_parameters
 from agent.settings.values import parse_duration, parse_restore_target, parse_size
 from agent.settings.yaml_file import Usage, parse_yaml
 from agent.wire.address import normal_address
-from agent.wire.errors import BadSettings, Trouble
+from agent.wire.errors import ConfigError, OperationalError
 from agent.wire.lsn import parse_lsn
 from probes.diagnosis import Diagnosis, judge_stranger
 from probes.sidecar import injected_sidecar
@@ -107,7 +107,7 @@ def test_in_a_yaml_merge_own_keys_win_and_then_earlier_parents():
 @example("".join(f"%TAG !{number}! a\n" for number in range(250_000)) + "---")
 def test_yaml_is_given_up_at_its_limit(text):
     usage = Usage()
-    with suppress(BadSettings):
+    with suppress(ConfigError):
         parse_yaml(text.encode(), "file", usage)
     assert usage.values <= 200_000
 
@@ -129,7 +129,7 @@ def test_yaml_is_given_up_at_its_limit(text):
 )
 def test_oversized_settings_are_refused_in_a_short_message(tmp_path, text, words):
     (tmp_path / "file").write_text(text)
-    with pytest.raises(BadSettings, match=words) as raised:
+    with pytest.raises(ConfigError, match=words) as raised:
         Source({"PGDATA": "/data"}, tmp_path / "file").load()
     assert len(str(raised.value)) < 2000 and "hunter2" not in str(raised.value)
 
@@ -147,5 +147,5 @@ def test_a_result_cannot_be_multiplied_into_a_huge_page(label_size, rows):
     values = {f"v{number}": 1 for number in range(100)}
     metrics = [{"label": {"usage": "LABEL"}}, *({name: {"usage": "GAUGE"}} for name in values)]
     query = parse_query("wide", {"query": "select", "metrics": metrics})
-    with pytest.raises(Trouble, match="select less"):
+    with pytest.raises(OperationalError, match="select less"):
         page_of(query, "15", ({"label": f"{number}" * label_size, **values} for number in range(rows)))

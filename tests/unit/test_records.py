@@ -9,7 +9,7 @@ import pytest
 
 from agent.member.intent import Intent
 from agent.system.files import Record
-from agent.wire.errors import Trouble
+from agent.wire.errors import OperationalError
 
 
 def test_a_stalled_disk_holds_up_only_those_who_wait_for_it(tmp_path, monkeypatch):
@@ -20,7 +20,7 @@ def test_a_stalled_disk_holds_up_only_those_who_wait_for_it(tmp_path, monkeypatc
     async def change():
         for timeline in range(1, 100):
             record.save(Intent(led_timeline=timeline))
-        with pytest.raises(Trouble, match="was not written within"):
+        with pytest.raises(OperationalError, match="was not written within"):
             await record.flush(0.01)
         assert record.value.led_timeline == 99 and not (tmp_path / "intent.json").exists()
         disk_works.set()
@@ -41,7 +41,7 @@ def test_a_failed_write_is_reported_and_made_up(tmp_path, monkeypatch):
     with monkeypatch.context() as broken:
         broken.setattr(os, "fsync", fail)
         record.save(Intent(is_fenced=True))
-        with pytest.raises(Trouble, match="Read-only file system"):
+        with pytest.raises(OperationalError, match="Read-only file system"):
             asyncio.run(record.flush(60))
     asyncio.run(record.flush(60))
     assert Record(tmp_path / "intent.json", Intent()).value.is_fenced

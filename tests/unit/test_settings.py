@@ -10,7 +10,7 @@ from agent.settings.load import Source, hide_credentials
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
 from agent.settings.parameters import OWNED
 from agent.settings.secrets import Secrets
-from agent.wire.errors import BadSettings
+from agent.wire.errors import ConfigError
 from tests.harness.seeded import seeded
 
 BASE = {"PGDATA": "/data/pg", "PGPOD_NAME": "db-0"}
@@ -42,7 +42,7 @@ def load(tmp_path):
 
 
 def refusal(load, *arguments, **environ):
-    with pytest.raises(BadSettings) as caught:
+    with pytest.raises(ConfigError) as caught:
         load(*arguments, **environ)
     assert str(caught.value).isprintable()
     return str(caught.value)
@@ -235,7 +235,7 @@ VALUES = st.recursive(TEXT, lambda inner: st.lists(inner, max_size=2) | st.dicti
 def read_or_refused(load, *arguments, **environ):
     try:
         load(*arguments, **environ).model_dump()
-    except BadSettings as error:
+    except ConfigError as error:
         assert str(error).isprintable()
 
 

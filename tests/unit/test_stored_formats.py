@@ -9,8 +9,8 @@ from agent.member.state import stored_intent
 from agent.postgres.layout import Layout
 from agent.settings.model import Settings
 from agent.system.account import Account
-from agent.system.waiting import Background
-from agent.wire.errors import BadSettings
+from agent.system.waiting import TaskOwner
+from agent.wire.errors import ConfigError
 
 INTENT_1 = """{"format":1,"role":"primary","upstream":null,"chosenOnTimeline":0,"isFenced":true,
 "handover":{"id":"9f.b","name":"b","address":"b:8000"},"reinit":null,"isRewinding":false,"systemId":"77",
@@ -49,7 +49,7 @@ def test_format_1_of_the_state_directory(layout):
     )
     assert (intent.revoked, intent.took_over) == (("5e.a",), "7c.a")
 
-    operation = Operations(layout, Background(), lambda: None, list).repeated("switchover", "{}", "k").operation
+    operation = Operations(layout, TaskOwner(), lambda: None, list).repeated("switchover", "{}", "k").operation
     assert (operation.id, operation.state, operation.error.code) == ("9f", "failed", "interrupted")
 
     live = LiveSettings(Settings(), layout)
@@ -67,6 +67,6 @@ def test_format_1_of_the_lease():
 @pytest.mark.parametrize(("text", "words"), [('{"format":2}', "the release that wrote it"), (INTENT_1[:40], "damaged")])
 def test_a_later_format_or_a_damaged_file_is_refused_and_left_alone(layout, text, words):
     (layout.state / "intent.json").write_text(text)
-    with pytest.raises(BadSettings, match=words):
+    with pytest.raises(ConfigError, match=words):
         stored_intent(layout)
     assert (layout.state / "intent.json").read_text() == text

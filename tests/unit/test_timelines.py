@@ -31,7 +31,7 @@ def writer_at(history, position):
 def test_histories_part_where_their_writers_first_differ(pair):
     one, other = pair
     expected = next((at for at in range(END) if writer_at(one, at) != writer_at(other, at)), None)
-    assert one.parting_point(other) == other.parting_point(one) == expected
+    assert one.divergence_point(other) == other.divergence_point(one) == expected
     assert not one.clashes_with(other)
 
 
@@ -45,7 +45,7 @@ def test_one_number_chosen_twice_is_a_clash():
     one, other = History(2, ((1, 100),)), History(2, ((1, 120),))
     assert one.clashes_with(other)
     assert History(3, ((1, 100), (2, 150))).clashes_with(other)
-    assert one.parting_point(other) == 100
+    assert one.divergence_point(other) == 100
 
 
 @seeded

@@ -191,5 +191,5 @@ def test_only_what_load_cannot_explain_is_a_hang(stopped, senders, unflushed, un
 
 def test_what_a_later_release_adds_is_kept_or_passed_over():
     record = LeaseRecord.model_validate_json('{"format": 1, "laterKey": [1]}')
-    assert '"laterKey":[1]' in record.but(position=5).model_dump_json()
+    assert '"laterKey":[1]' in record.replace(position=5).model_dump_json()
     assert Report.model_validate(replica("b").model_dump() | {"phase": "a later phase"}).phase is Phase.STARTING

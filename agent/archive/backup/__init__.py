@@ -1,0 +1,1 @@
+"""Taking base backups, and removing old ones."""

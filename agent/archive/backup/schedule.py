@@ -1,0 +1,199 @@
+"""When base backups are taken, and when they and their WAL are removed."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from agent.archive.backup.taker import BackupTaker
+from agent.archive.storage.catalog import Catalog
+from agent.archive.storage.catalog_cache import Surveyor
+from agent.archive.storage.ownership import Ownership
+from agent.archive.storage.repository import Repository
+from agent.archive.storage.threads import Threads
+from agent.archive.view import ArchiveView
+from agent.archive.wal.files import is_history
+from agent.postgres.timelines import parse_segment_name
+from agent.settings.model import Settings
+from agent.settings.retention import is_slip
+from agent.settings.values import format_size
+from agent.system.log import redact
+from agent.system.waiting import Backoff, TaskOwner, explain
+from agent.wire.archive import Backup
+from agent.wire.base import rfc3339
+from agent.wire.errors import OperationalError
+from agent.wire.warnings import StatusWarning, WarningCode
+
+log = logging.getLogger(__name__)
+
+# A new primary has better things to do first, such as taking its replicas back.
+_SETTLING_SECONDS = 2
+# A demoted primary may still fill a hole. If it does not, only a new backup makes the present restorable.
+_HOLE_SECONDS = 120
+_LONGEST_SLEEP = 3600
+_EMPTIED_WARNING_SECONDS = 86400
+
+
+class Schedule:
+    def __init__(
+        self,
+        settings: Settings,
+        taker: BackupTaker,
+        surveyor: Surveyor,
+        ownership: Ownership,
+        view: Callable[[], ArchiveView],
+        is_archiving: Callable[[], bool],
+    ) -> None:
+        self.settings = settings
+        self.progress: float | None = None
+        self.failures = 0
+        self.last_error: str | None = None
+        self._taker = taker
+        self._surveyor = surveyor
+        self._ownership = ownership
+        self._view = view
+        self._is_archiving = is_archiving
+        self._threads = Threads(2)
+        self._tasks = TaskOwner()
+        self._running: asyncio.Task[Backup] | None = None
+        self._retries = Backoff(5, 3600)
+        self._not_before = time.monotonic() + _SETTLING_SECONDS
+        self._broken_since: float | None = None
+        self._is_wanted = False
+        self._emptied_at: float | None = None
+
+    def on_role_change(self) -> None:
+        self._not_before = time.monotonic() + _SETTLING_SECONDS
+        self._retries.reset()
+        if self._running and not self._view().is_primary:
+            self._running.cancel()
+
+    def want_backup(self) -> None:
+        """As soon as WAL is archived, whatever the interval says."""
+        self._is_wanted, self._not_before = True, 0
+
+    def note_emptied_archive(self) -> None:
+        self._emptied_at = time.time()
+        self.want_backup()
+
+    def warnings(self) -> Iterator[StatusWarning]:
+        if self._emptied_at and time.time() < self._emptied_at + _EMPTIED_WARNING_SECONDS:
+            yield StatusWarning(
+                code=WarningCode.ARCHIVE_EMPTIED,
+                message=f"the archive was found emptied or replaced at {rfc3339(self._emptied_at)}, and is begun "
+                "again with a new backup; check that its volume is mounted, and what became of the earlier backups",
+            )
+        if is_slip(self.settings.backup_retention):
+            yield StatusWarning(
+                code=WarningCode.RETENTION_TOO_SHORT,
+                message=f"PGPOD_BACKUP_RETENTION is {self.settings.backup_retention:g} seconds, which looks like a "
+                "slip, so nothing is deleted; write days as in 30d, or the unit s if you mean less than an hour",
+            )
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def take(self, on_progress: Callable[[float], None]) -> Backup:
+        """Joins the backup that is under way, if there is one."""
+        if self._running is None or self._running.done():
+            self._running = self._tasks.start(self._take())
+        task = self._running
+        while not (await asyncio.wait([task], timeout=0.25))[0]:
+            on_progress(self.progress or 0)
+        if task.cancelled():
+            raise OperationalError("the backup was given up, because this member stopped being the primary")
+        return task.result()
+
+    async def _take(self) -> Backup:
+        def note(progress: float) -> None:
+            self.progress = progress
+
+        self.progress = 0
+        try:
+            backup = await self._taker.take(await self._repository(), self._view().segment_size, note)
+        except Exception as error:
+            self.failures += 1
+            self.last_error = redact(explain(error, log))
+            self._not_before = time.monotonic() + self._retries.next_delay()
+            raise
+        finally:
+            self.progress = None
+        self.last_error, self._is_wanted = None, False
+        self._retries.reset()
+        log.info("backup %s is complete: %s stored", backup.id, format_size(backup.total_stored_bytes))
+        # The backup counts even if the store fails again just now.
+        with suppress(OperationalError):
+            self._tasks.start(self._expire(await self._surveyor.fresh()))
+        return backup
+
+    async def _repository(self) -> Repository:
+        system_id = self._view().system_id
+
+        def open_as_owner() -> Repository:
+            repository = self._surveyor.repository(system_id)
+            self._ownership.check(repository, claim=True)
+            return repository
+
+        return await self._threads.run(open_as_owner, 60)
+
+    async def tend(self) -> float | None:
+        """Does what is due, and says when to look again."""
+        if not self._view().is_primary:
+            return None
+        if (wait := self._not_before - time.monotonic()) > 0:
+            return wait
+        if not self._is_archiving():
+            return 3
+        catalog = await self._surveyor.fresh(or_recent=True)
+        if not self._leads(catalog):
+            return 60
+        if (wait := self._seconds_until_due(catalog)) > 0:
+            await self._expire(catalog)
+            return min(wait, _LONGEST_SLEEP)
+        await self.take(lambda _: None)
+        self._broken_since = None
+        self._not_before = time.monotonic() + min(self.settings.backup_interval, 5)
+        return 0
+
+    def _leads(self, catalog: Catalog) -> bool:
+        """A primary that was replaced without knowing it must remove nothing."""
+        view = self._view()
+        return view.is_primary and view.history == catalog.history
+
+    def _seconds_until_due(self, catalog: Catalog) -> float:
+        backups = catalog.backups_on_history()
+        if not backups or self._is_wanted:
+            return 0
+        wait = backups[-1].started + self.settings.backup_interval - time.time()
+        if catalog.reaches_the_end():
+            self._broken_since = None
+            return wait
+        self._broken_since = self._broken_since or time.monotonic()
+        return min(wait, self._broken_since + _HOLE_SECONDS - time.monotonic())
+
+    async def _expire(self, catalog: Catalog) -> None:
+        if is_slip(self.settings.backup_retention):
+            return
+        backup_ids, first_needed = catalog.expired(time.time() - self.settings.backup_retention)
+        has_old_wal = any(run.start < first_needed for runs in catalog.segments.values() for run in runs.ranges)
+        if not (backup_ids or has_old_wal) or not self._leads(catalog):
+            return
+
+        def remove(repository: Repository) -> None:
+            # Backups first: if this is cut short, every backup that is still listed has its WAL.
+            for backup_id in backup_ids:
+                repository.delete_backup(backup_id)
+            repository.delete_wal(
+                name
+                for name in repository.wal_names()
+                if not is_history(name) and parse_segment_name(name, catalog.segment_size)[1] < first_needed
+            )
+
+        try:
+            repository = await self._repository()
+            await self._threads.run(lambda: remove(repository), _LONGEST_SLEEP)
+            log.info("removed %d backups, and WAL that no kept backup needs", len(backup_ids))
+            await self._surveyor.fresh()
+        except OperationalError as error:
+            log.warning("cannot remove what has expired: %s", error)

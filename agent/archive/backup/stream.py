@@ -1,0 +1,195 @@
+"""Reads a base backup from the local server, over the replication protocol. Every call blocks.
+
+Rejected: pg_basebackup, which cannot write a cluster with tablespaces to a pipe.
+"""
+
+import os
+import select
+import tarfile
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import psycopg
+from psycopg import pq
+
+from agent.archive.storage.store import CHUNK
+from agent.postgres import own_configuration
+from agent.wire.errors import OperationalError
+
+BASE = "base"
+_MANIFEST = "manifest"
+_END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
+_CONNECT_SECONDS = 10
+_INSUFFICIENT_PRIVILEGE = b"42501"
+# With no WAL in the backup, the server ends it only once the WAL that it needs is archived.
+_COMMAND = b"BASE_BACKUP (LABEL 'pgpod', PROGRESS, CHECKPOINT 'fast', TABLESPACE_MAP, MANIFEST 'yes')"
+_COMMAND_14 = b"BASE_BACKUP LABEL 'pgpod' PROGRESS FAST TABLESPACE_MAP MANIFEST 'yes'"
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    """`BASE`, or a tablespace's OID."""
+    location: str
+    expected_bytes: int
+
+
+class BackupStream:
+    def __init__(self, conninfo: str, scratch: Path, given_up: threading.Event) -> None:
+        self.parts: dict[str, Part] = {}
+        self.received_bytes = 0
+        self.timeline = 0
+        self.start_lsn = self.end_lsn = ""
+        self._scratch = scratch
+        self._given_up = given_up
+        self._warning = ""
+        self._connection = pq.PGconn.connect_start(conninfo.encode())
+        self._connection.notice_handler = self._note_warning
+
+    def close(self) -> None:
+        self._connection.finish()
+
+    def tars(self) -> Iterator[tuple[Part, Iterator[bytes]]]:
+        """One tar file for each part. The data directory's comes last, and holds the manifest."""
+        for name, group in groupby(self._with_manifest_in_base(), key=lambda message: message[0]):
+            yield self.parts[name], (chunk for _, chunk in group)
+
+    def _with_manifest_in_base(self) -> Iterator[tuple[str, bytes]]:
+        held = b""
+        # A tar header begins with the size, so the manifest must be whole first. It can be large.
+        with tempfile.SpooledTemporaryFile(CHUNK, dir=str(self._scratch)) as manifest:
+            for name, chunk in self._messages():
+                self.received_bytes += len(chunk)
+                if name == _MANIFEST:
+                    manifest.write(chunk)
+                elif name == BASE:
+                    held += chunk
+                    yield BASE, held[: -len(_END_OF_TAR)]
+                    held = held[-len(_END_OF_TAR) :]
+                else:
+                    yield name, chunk
+            if held != _END_OF_TAR or not manifest.tell():
+                raise OperationalError("PostgreSQL sent a base backup that does not end as expected")
+            entry = tarfile.TarInfo("backup_manifest")
+            entry.size, entry.mode, entry.mtime = manifest.tell(), 0o600, int(time.time())
+            yield BASE, entry.tobuf(tarfile.USTAR_FORMAT)
+            manifest.seek(0)
+            while chunk := manifest.read(CHUNK):
+                yield BASE, chunk
+            yield BASE, bytes(-entry.size % tarfile.BLOCKSIZE) + _END_OF_TAR
+
+    def _messages(self) -> Iterator[tuple[str, bytes]]:
+        try:
+            self._connect()
+            is_14 = self._connection.server_version < 150000
+            self._connection.send_query(_COMMAND_14 if is_14 else _COMMAND)
+            [[self.start_lsn, timeline]] = self._rows()
+            self.timeline = int(timeline)
+            for oid, location, kilobytes in self._rows():
+                self.parts[oid or BASE] = Part(oid or BASE, location, int(kilobytes) << 10)
+            yield from self._copies_of_14() if is_14 else self._tagged_copy()
+            [[self.end_lsn, _]] = self._rows()
+            # Wrong checksums are reported last.
+            while self._result():
+                pass
+        except psycopg.Error as error:
+            raise OperationalError(f"the connection for the backup failed: {' '.join(str(error).split())}") from None
+
+    def _copies_of_14(self) -> Iterator[tuple[str, bytes]]:
+        for name in (*self.parts, _MANIFEST):
+            for message in self._copy():
+                yield name, message
+            if name != _MANIFEST:
+                yield name, _END_OF_TAR
+
+    def _tagged_copy(self) -> Iterator[tuple[str, bytes]]:
+        name = BASE
+        for message in self._copy():
+            if message[:1] == b"d":
+                yield name, message[1:]
+            elif message[:1] == b"n":
+                name = message[1:].partition(b".tar\0")[0].decode()
+            elif message[:1] == b"m":
+                name = _MANIFEST
+
+    def _connect(self) -> None:
+        deadline, state = time.monotonic() + _CONNECT_SECONDS, int(pq.PollingStatus.WRITING)
+        while state != pq.PollingStatus.OK:
+            if state == pq.PollingStatus.FAILED or self._connection.status == pq.ConnStatus.BAD:
+                raise psycopg.OperationalError(self._connection.error_message.decode(errors="replace"))
+            self._wait(select.POLLIN if state == pq.PollingStatus.READING else select.POLLOUT, deadline)
+            state = self._connection.connect_poll()
+
+    def _wait(self, event: int, deadline: float = float("inf")) -> None:
+        """The caller, who sees whether the backup moves, sets the time limit by giving up."""
+        poller = select.poll()
+        poller.register(self._connection.socket, event)
+        while not self._given_up.is_set():
+            if poller.poll(250):
+                return
+            if time.monotonic() > deadline:
+                raise OperationalError(f"PostgreSQL did not take the backup's connection within {_CONNECT_SECONDS}s")
+        raise OperationalError("the backup was given up")
+
+    def _result(self) -> "pq.abc.PGresult | None":
+        while self._connection.is_busy():
+            self._wait(select.POLLIN)
+            self._connection.consume_input()
+        result = self._connection.get_result()
+        if result and result.status == pq.ExecStatus.FATAL_ERROR:
+            words = f"PostgreSQL ended the backup: {_message_of(result)}"
+            if result.error_field(pq.DiagnosticField.SQLSTATE) == _INSUFFICIENT_PRIVILEGE:
+                raise OperationalError(f"{words}; let PostgreSQL's user read it, or move it out of the data directory")
+            raise OperationalError(f"{words} (after: {self._warning})" if self._warning else words)
+        return result
+
+    def _rows(self) -> list[list[str]]:
+        result = self._result()
+        if not result or result.status != pq.ExecStatus.TUPLES_OK:
+            raise OperationalError("PostgreSQL answered BASE_BACKUP in a way that is not understood")
+        return [
+            [_text(result.get_value(row, column)) for column in range(result.nfields)] for row in range(result.ntuples)
+        ]
+
+    def _copy(self) -> Iterator[bytes]:
+        result = self._result()
+        if not result or result.status != pq.ExecStatus.COPY_OUT:
+            raise OperationalError("PostgreSQL answered BASE_BACKUP in a way that is not understood")
+        while (message := self._connection.get_copy_data(1))[0] != -1:
+            if message[0]:
+                yield bytes(message[1])
+            else:
+                self._wait(select.POLLIN)
+                self._connection.consume_input()
+
+    def _note_warning(self, notice: "pq.abc.PGresult") -> None:
+        """Only the warning names the file whose checksum is wrong."""
+        if not self._warning and notice.error_field(pq.DiagnosticField.SQLSTATE) == b"01000":
+            self._warning = _message_of(notice)
+
+
+def _text(value: bytes | None) -> str:
+    return bytes(value or b"").decode(errors="backslashreplace")
+
+
+def _message_of(result: "pq.abc.PGresult") -> str:
+    return " ".join(_text(result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message).split())
+
+
+def linked_configuration(pgdata: Path) -> Iterator[bytes]:
+    """A tar file with the content of the configuration that is linked into PGDATA, which the server leaves out."""
+    paths = own_configuration.paths(pgdata, with_keys=False)
+    linked = [path for path in paths if path.resolve() != path and os.access(path, os.R_OK)]
+    for path in linked:
+        entry = tarfile.TarInfo(str(path.relative_to(pgdata)))
+        content = path.read_bytes() if path.is_file() else b""
+        entry.size, entry.mtime = len(content), int(time.time())
+        entry.type, entry.mode = (tarfile.DIRTYPE, 0o700) if path.is_dir() else (tarfile.REGTYPE, 0o600)
+        yield entry.tobuf() + content + bytes(-entry.size % tarfile.BLOCKSIZE)
+    if linked:
+        yield _END_OF_TAR

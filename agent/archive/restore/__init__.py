@@ -1,0 +1,1 @@
+"""Making a data directory from an archive."""

@@ -1,0 +1,100 @@
+"""Chooses the backup and the WAL for a restore, or says why there are none. No I/O."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from agent.archive.storage.catalog import Catalog, Stretch
+from agent.archive.storage.catalog_cache import span_of, windows_of
+from agent.postgres.timelines import parse_segment_name
+from agent.settings.values import RestoreTarget
+from agent.wire.archive import Backup
+from agent.wire.errors import OperationalError
+from agent.wire.lsn import format_lsn, parse_lsn
+
+
+@dataclass(frozen=True)
+class Attempt:
+    backup: Backup
+    segments: range
+    partial: str | None = None
+    """Stands in for the segment after those, when a new timeline has archived nothing else yet."""
+    covers_target: bool = False
+    """The target is known to lie within this WAL, even if no record follows it for PostgreSQL to stop at."""
+
+
+def plan_restore(catalog: Catalog, target: RestoreTarget | None) -> list[Attempt]:
+    """What to try, in order. Only a named point takes several tries, since nothing says where it lies."""
+    stretches = catalog.stretches()
+    if not stretches:
+        raise OperationalError(_why_nothing(catalog))
+    choices = [(stretch, backup) for stretch in reversed(stretches) for backup in reversed(stretch.backups)]
+    if target is None:
+        if not catalog.reaches_the_end():
+            raise OperationalError(
+                f"the end of WAL cannot be reached: {_first_hole(catalog, stretches[-1])}; {_advice(catalog)}"
+            )
+        return [_attempt(catalog, *choices[0])]
+    if target.kind == "name":
+        attempts: list[Attempt] = []
+        for stretch, backup in choices:
+            searched_from = catalog.segments_of(attempts[-1].backup).stop if attempts else None
+            attempts.append(_attempt(catalog, stretch, backup, stop=searched_from))
+        return attempts
+    wanted: float
+    first: float
+    last: float
+    for stretch, backup in choices:
+        if target.kind == "lsn":
+            wanted, first, last = parse_lsn(target.value), backup.end, stretch.segments.stop * catalog.segment_size
+        else:
+            wanted = datetime.fromisoformat(target.value).timestamp()
+            first, last = backup.finished, span_of(catalog, stretch)[1]
+        if first <= wanted:
+            attempt = _attempt(catalog, stretch, backup, covers_target=wanted <= last)
+            if target.kind == "lsn" and not attempt.covers_target and not attempt.partial:
+                raise OperationalError(why_not_reached(catalog, target, attempt))
+            return [attempt]
+    raise OperationalError(f"the target {target} is before the end of the oldest backup; {_advice(catalog)}")
+
+
+def _attempt(
+    catalog: Catalog, stretch: Stretch, backup: Backup, *, stop: int | None = None, covers_target: bool = False
+) -> Attempt:
+    end = min(stop or stretch.segments.stop, stretch.segments.stop)
+    segments = range(catalog.segments_of(backup).start, max(end, catalog.segments_of(backup).stop))
+    partial = None
+    if catalog.history.forks and segments.stop == catalog.history.start // catalog.segment_size == catalog.known_end():
+        fork = catalog.history.forks[-1][0], segments.stop
+        partial = next((p for p in catalog.partials if parse_segment_name(p, catalog.segment_size) == fork), None)
+    return Attempt(backup, segments, partial, covers_target)
+
+
+def why_not_reached(catalog: Catalog, target: RestoreTarget, attempt: Attempt) -> str:
+    if target.kind == "name":
+        hole = next(catalog.missing_names(), None)
+        lacks = f", which lacks the segment {hole}" if hole else ""
+        return f"the restore point {target.value!r} is not in the archived WAL since the oldest backup{lacks}"
+    if attempt.segments.stop < catalog.known_end():
+        missing = catalog.name_of(attempt.segments.stop)
+        return f"the target {target} cannot be reached: the segment {missing} is missing; {_advice(catalog)}"
+    return f"the target {target} is after the end of the archived WAL; {_advice(catalog)}, or none for the end of WAL"
+
+
+def _first_hole(catalog: Catalog, stretch: Stretch) -> str:
+    position = format_lsn(stretch.segments.stop * catalog.segment_size)
+    return f"the segment {catalog.name_of(stretch.segments.stop)} is missing, from {position} on"
+
+
+def _advice(catalog: Catalog) -> str:
+    spans = (f"from {w.from_time} to {w.to_time} ({w.from_lsn} to {w.to_lsn})" for w in windows_of(catalog))
+    return f"set PGPOD_RESTORE_TARGET to a point {' or '.join(spans)}"
+
+
+def _why_nothing(catalog: Catalog) -> str:
+    if backups := catalog.backups_on_history():
+        present = catalog.present()
+        missing = next(n for n in catalog.segments_of(backups[-1]) if not any(n in run for run in present))
+        return f"no backup can be restored: the segment {catalog.name_of(missing)} is missing, which the newest needs"
+    if catalog.backups:
+        return f"no backup can be restored: timeline {catalog.history.timeline} forked off before any of them ended"
+    return f"the archive has no complete base backup{''.join(f'; {problem}' for problem in catalog.problems)}"

@@ -1,0 +1,73 @@
+"""Runs a PostgreSQL that only replays WAL, until it is promoted or gives up."""
+
+import logging
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent.postgres.control_file import ClusterState, read_control_file
+from agent.postgres.postmaster import says_ready
+from agent.system.children import Children, describe_exit
+from agent.system.line_reader import LineReader
+from agent.system.waiting import poll
+from agent.wire.errors import OperationalError
+
+log = logging.getLogger(__name__)
+
+# `private_parameters` fixes the language and the form of these lines.
+_COMPLAINT = re.compile(r"postgres:|FATAL|PANIC|HINT: +(Increase|Set)|LOG: +(invalid|incorrect|unexpected|record with)")
+_NOT_REACHED = "recovery ended before configured recovery target was reached"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    was_promoted: bool
+    """And then shut down cleanly."""
+    exit_code: int
+    complaints: str
+
+    @property
+    def fell_short(self) -> bool:
+        return _NOT_REACHED in self.complaints
+
+    def failure(self) -> OperationalError:
+        return OperationalError(f"PostgreSQL {describe_exit(self.exit_code)} during recovery: {self.complaints}")
+
+
+async def replay(data: Path, command: Sequence[str | Path], children: Children) -> Outcome:
+    complaints: list[str] = []
+
+    def on_lines(lines: list[str]) -> None:
+        for line in lines:
+            if _COMPLAINT.match(line):
+                complaints[:] = [*complaints[-3:], " ".join(line.split())]
+            log.log(logging.DEBUG if "restored log file" in line else logging.INFO, "recovery: %s", line)
+
+    async def is_over() -> bool:
+        return server.code is not None or says_ready(data)
+
+    reader = LineReader(on_lines)
+    try:
+        server = children.spawn(
+            command,
+            env={"LC_MESSAGES": "C", "LANGUAGE": ""},
+            stdout=reader.write_end,
+            stderr=reader.write_end,
+            death_signal=signal.SIGQUIT,
+            touches_data=True,
+        )
+        try:
+            await poll(is_over, float("inf"))
+            was_ready = server.code is None
+            server.signal(signal.SIGINT)
+            await server.wait()
+        finally:
+            server.signal(signal.SIGQUIT)
+            await server.wait()
+    finally:
+        reader.close()
+    control = read_control_file(data)
+    is_shut_down = control is not None and control.state == ClusterState.SHUT_DOWN
+    return Outcome(was_ready and is_shut_down, server.code or 0, "; ".join(complaints))

@@ -1,0 +1,187 @@
+"""Replays archived WAL into an unpacked backup, with a PostgreSQL that no client can reach."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from agent.archive.restore.locations import RestoreLocations
+from agent.archive.restore.plan import Attempt
+from agent.archive.restore.private_server import replay
+from agent.archive.restore.recovery_settings import private_parameters
+from agent.archive.restore.subscriptions import disable_subscriptions
+from agent.archive.restore.tablespace_records import Creation, find_creations
+from agent.archive.storage.catalog import Catalog
+from agent.archive.storage.compression import Corrupt
+from agent.archive.storage.repository import Repository
+from agent.archive.storage.store import OUTAGE_SECONDS, Absent
+from agent.archive.storage.threads import Threads
+from agent.archive.wal.command_fifo import Answer, Bridge
+from agent.archive.wal.destinations import PARALLEL
+from agent.archive.wal.fetch import Prefetcher
+from agent.archive.wal.files import PAGE_BYTES, is_history, is_segment
+from agent.postgres.conf_text import assignments
+from agent.postgres.layout import Layout
+from agent.postgres.programs import Programs
+from agent.postgres.timelines import history_name, parse_segment_name
+from agent.settings.model import Settings
+from agent.settings.values import RestoreTarget
+from agent.system.children import Children
+from agent.system.files import write_if_changed
+from agent.system.waiting import Backoff, finish_in_thread
+from agent.wire.errors import OperationalError
+
+_TRIES = 4
+
+
+class Recovery:
+    """To PostgreSQL any file it cannot get or read is the end of WAL. Here the plan says where the end is."""
+
+    def __init__(
+        self,
+        data: Path,
+        settings: Settings,
+        layout: Layout,
+        programs: Programs,
+        children: Children,
+        repository: Repository,
+        catalog: Catalog,
+        attempt: Attempt,
+        locations: RestoreLocations,
+        on_progress: Callable[[float], None],
+    ) -> None:
+        self._data = data
+        self._settings = settings
+        self._layout = layout
+        self._programs = programs
+        self._children = children
+        self._repository = repository
+        self._catalog = catalog
+        self._attempt = attempt
+        self._locations = locations
+        self._on_progress = on_progress
+        self._threads = Threads(PARALLEL)
+        self._bridge = Bridge(layout.run, "restore", layout.account, Answer.ABORT)
+        self._files = Prefetcher(layout.state / "restore-fetch", layout.account, self._fetch)
+        self._given: dict[str, str] = {}
+        self._failure: Exception | None = None
+        self._creations: dict[str, list[Creation]] = {}
+        self._furthest = -1
+
+    async def run(self, target: RestoreTarget | None, parameters: Mapping[str, str]) -> bool:
+        """Whether the target was reached. If so, the data is promoted and shut down."""
+        self._given = dict(parameters)
+        self._bridge.open()
+        serving = asyncio.create_task(self._bridge.serve(self._on_request))
+        try:
+            if not (await self._replay(target) or (self._attempt.covers_target and await self._replay(None))):
+                return False
+            await disable_subscriptions(self._data, self._command(None), self._layout, self._children)
+            return True
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+            await self._files.close()
+
+    async def _replay(self, target: RestoreTarget | None) -> bool:
+        await finish_in_thread(lambda: write_if_changed(self._data / "recovery.signal", b"", self._layout.account))
+        self._furthest = -1
+        outcome = await replay(self._data, self._command(target), self._children)
+        if self._failure:
+            raise self._failure
+        for alias, refusal in self._locations.refusals.items():
+            if f'directory "{alias}"' in outcome.complaints:
+                raise refusal
+        if not outcome.was_promoted and not outcome.fell_short:
+            raise outcome.failure()
+        # Having read the last segment to its end, PostgreSQL asks for the next.
+        if (target is None or outcome.fell_short) and self._furthest < self._attempt.segments.stop:
+            name = self._catalog.name_of(max(self._furthest, self._attempt.segments.start))
+            raise OperationalError(
+                f"the segment {name} is corrupt: PostgreSQL could not replay it to its end: {outcome.complaints}"
+            )
+        return outcome.was_promoted
+
+    def _command(self, target: RestoreTarget | None) -> list[str | Path]:
+        parameters = private_parameters(self._layout, self._settings) | {
+            "restore_command": self._bridge.command,
+            "recovery_target_timeline": str(self._catalog.history.timeline),
+            "recovery_target_action": "promote",
+            "archive_cleanup_command": "",
+            "recovery_end_command": "",
+        }
+        if self._programs.major >= 15:
+            # Reading ahead would trip over damage that lies beyond the target.
+            parameters["recovery_prefetch"] = "off"
+        if target:
+            parameters[f"recovery_target_{target.kind}"] = target.value
+            # A position names the start of the first record that had not been written yet.
+            parameters["recovery_target_inclusive"] = "off" if target.kind == "lsn" else "on"
+        file = self._layout.run / "restore.conf"
+        write_if_changed(file, assignments(self._given | parameters).encode(), self._layout.account)
+        return [self._programs / "postgres", "-D", self._data, f"--config-file={file}"]
+
+    async def _on_request(self, name: str, local_name: str) -> Answer:
+        try:
+            wanted = self._stored_names(name)
+            if not wanted:
+                return Answer.NO
+            await asyncio.wait([self._files.want(wanted)])
+            await self._files.deliver(wanted[0], path := self._data / "pg_wal" / local_name)
+            if is_segment(name):
+                start = parse_segment_name(name, self._catalog.segment_size)[1] * self._catalog.segment_size
+                creations = self._creations.pop(wanted[0])
+                await finish_in_thread(lambda: self._locations.redirect(path, start, creations))
+        except Absent as error:
+            if not is_segment(name) and name != history_name(self._catalog.history.timeline):
+                return Answer.NO
+            self._failure = error
+            raise
+        except Exception as error:
+            self._failure = error
+            raise
+        return Answer.DONE
+
+    def _stored_names(self, name: str) -> list[str]:
+        """The file that answers this request, and those to fetch ahead; none if the plan leaves it out."""
+        catalog, segments, partial = self._catalog, self._attempt.segments, self._attempt.partial
+        if not is_segment(name):
+            return [name] if catalog.history.timeline > 1 else []
+        number = parse_segment_name(name, catalog.segment_size)[1]
+        self._furthest = max(self._furthest, number)
+        if partial == f"{name}.partial":
+            return [partial]
+        if number not in segments or name != catalog.name_of(number):
+            return []
+        self._on_progress((self._furthest - segments.start) / len(segments))
+        return [catalog.name_of(ahead) for ahead in range(number, min(number + PARALLEL + 1, segments.stop))]
+
+    async def _fetch(self, name: str, path: Path) -> None:
+        size, backoff = self._catalog.segment_size, Backoff(0.5, 5)
+        patience = self._settings.archive_command_timeout + (OUTAGE_SECONDS if self._repository.store.is_remote else 0)
+
+        def get() -> None:
+            self._repository.get_wal(name, path)
+            if not is_history(name):
+                number = parse_segment_name(name, size)[1]
+                with open(path, "rb", buffering=0) as file:
+                    found = find_creations(file.fileno(), number * size, lambda: self._first_page_of(number + 1))
+                    self._creations[name] = list(found)
+
+        while True:
+            try:
+                return await self._threads.run(get, patience)
+            except OperationalError as error:
+                if type(error) is not OperationalError or backoff.failures + 1 == _TRIES or path.exists():
+                    raise
+            await asyncio.sleep(backoff.next_delay())
+
+    def _first_page_of(self, number: int) -> bytes:
+        """Blocks. Empty if replay cannot go on into that segment."""
+        name = self._catalog.name_of(number) if number in self._attempt.segments else self._attempt.partial
+        page = b""
+        with suppress(Absent, Corrupt):
+            for chunk in self._repository.read_wal(name) if name else ():
+                if len(page := page + chunk) >= PAGE_BYTES:
+                    return page
+        return b""

@@ -1,0 +1,204 @@
+"""Makes a data directory from an archive. It only ever reads the archive."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from agent.archive.restore.locations import RestoreLocations
+from agent.archive.restore.plan import Attempt, plan_restore, why_not_reached
+from agent.archive.restore.recovery import Recovery
+from agent.archive.restore.recovery_settings import DataSettings
+from agent.archive.restore.unpack import unpack
+from agent.archive.storage.catalog import Catalog
+from agent.archive.storage.catalog_cache import read_catalog
+from agent.archive.storage.origin import new_origin, record_origin
+from agent.archive.storage.ownership import NotOwner, Ownership
+from agent.archive.storage.repository import Repository
+from agent.archive.storage.source import open_source, writes_into
+from agent.archive.storage.store import OUTAGE_SECONDS, open_store
+from agent.archive.storage.threads import Threads
+from agent.postgres.control_file import ControlFile, read_control_file
+from agent.postgres.data_directory import clear_staging
+from agent.postgres.layout import Layout
+from agent.postgres.programs import Programs
+from agent.postgres.wal_directory import read_history
+from agent.settings.model import Settings
+from agent.system.children import Children
+from agent.system.files import sync_path
+from agent.system.waiting import finish_in_thread
+from agent.wire.archive import Backup, StoredTar
+from agent.wire.errors import ConfigError, OperationalError
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[str, float | None], None]
+_LISTING_SECONDS = 600
+
+
+def check_restore_settings(settings: Settings) -> None:
+    if settings.restore_from and settings.archive and writes_into(settings.archive, settings.restore_from):
+        raise ConfigError(
+            f"PGPOD_ARCHIVE is {settings.archive!r}, the archive that PGPOD_RESTORE_FROM restores from; "
+            "a restored cluster would mix its timelines with its source's, so give it an archive of its own"
+        )
+
+
+async def restore_into(
+    staging: Path, settings: Settings, layout: Layout, programs: Programs, children: Children, report: Report
+) -> None:
+    """Leaves a recovered, promoted and cleanly shut down data directory in `staging`, with its parts staged."""
+    source, target, threads = settings.restore_from, settings.restore_target, Threads(1)
+    assert source
+    report(f"reading the archive {source}", None)
+    # Nothing is lost yet if the store is down, and the status should say so at once.
+    repository = (await threads.run(lambda: open_source(source), _LISTING_SECONDS)).patiently()
+    catalog = await threads.run(lambda: read_catalog(repository), _LISTING_SECONDS)
+    attempts = plan_restore(catalog, target)
+    origin = await _choose_origin(settings, layout, repository.system_id)
+    for problem in catalog.problems:
+        log.warning("passing over a record: %s", problem)
+    restore = _Restore(staging, settings, layout, programs, children, repository, report)
+    for attempt in attempts:
+        log.info("restoring the backup %s of %s to %s", attempt.backup.id, repository.url, target or "the end of WAL")
+        if await restore.reaches_target(catalog, attempt, origin):
+            return
+    assert target
+    raise OperationalError(why_not_reached(catalog, target, attempts[0]))
+
+
+async def _choose_origin(settings: Settings, layout: Layout, system_id: str) -> str:
+    """Refuses an archive that another copy has written, before the restore has taken any time."""
+    archive = settings.archive
+    if not archive:
+        return new_origin()
+    try:
+        return await Threads(1).run(
+            lambda: Ownership(settings, layout).origin_for_restore(Repository(open_store(archive), system_id)),
+            settings.archive_command_timeout,
+        )
+    except NotOwner:
+        raise
+    except OperationalError as error:
+        # The data matters more, and each push checks the owner again.
+        log.warning("restoring although PGPOD_ARCHIVE cannot be read: %s", error)
+        return new_origin()
+
+
+@dataclass(frozen=True)
+class _Restore:
+    staging: Path
+    settings: Settings
+    layout: Layout
+    programs: Programs
+    children: Children
+    repository: Repository
+    report: Report
+
+    async def reaches_target(self, catalog: Catalog, attempt: Attempt, origin: str) -> bool:
+        staging, settings, layout, target = self.staging, self.settings, self.layout, self.settings.restore_target
+        locations = RestoreLocations(layout, self.programs.major, dict(settings.restore_tablespaces))
+        control = await self._lay_out(attempt.backup, locations)
+        data_settings = DataSettings(staging, self.programs, self.children)
+        parameters = await data_settings.for_recovery(control) | settings.parameters
+        # ALTER SYSTEM's settings are for the source's surroundings, and may name files or a target of their own.
+        altered, held = staging / "postgresql.auto.conf", staging / "postgresql.auto.conf.held"
+        if altered.exists():
+            await finish_in_thread(lambda: altered.rename(held))
+
+        def on_progress(share: float) -> None:
+            self.report(f"replaying WAL to {target or 'its end'}", 0.5 + min(share, 1) / 2)
+
+        recovery = Recovery(
+            staging,
+            settings,
+            layout,
+            self.programs,
+            self.children,
+            self.repository,
+            catalog,
+            attempt,
+            locations,
+            on_progress,
+        )
+        if not await recovery.run(target, parameters):
+            return False
+
+        def finish() -> None:
+            promoted, wal = read_control_file(staging), staging / "pg_wal"
+            assert promoted
+            if held.exists():
+                held.rename(altered)
+            locations.finish(read_history(wal, promoted.timeline).start, promoted.segment_size)
+            record_origin(wal, promoted.timeline, origin, layout.account)
+            (staging / "postmaster.opts").unlink(missing_ok=True)
+            sync_path(staging)
+
+        await finish_in_thread(finish)
+        await data_settings.keep_needed_limits(control, layout.account)
+        return True
+
+    async def _lay_out(self, backup: Backup, locations: RestoreLocations) -> ControlFile:
+        staging, system_id = self.staging, self.repository.system_id
+        _check_version(backup, self.programs)
+        await finish_in_thread(lambda: clear_staging(self.layout))
+        places = await finish_in_thread(lambda: locations.stage(backup, system_id))
+        await self._unpack(backup, [(backup, staging), *places.items()])
+        await finish_in_thread(lambda: locations.link(places))
+        self.report(f"checking the backup {backup.id} against its manifest", 0.5)
+        verifying: list[str | Path] = [self.programs / "pg_verifybackup", "--no-parse-wal", "--quiet", staging]
+        (await self.children.run(verifying, timeout=None, touches_data=True)).check()
+        # With the map, PostgreSQL would link to the source's locations again.
+        for name in ("backup_manifest", "tablespace_map"):
+            await finish_in_thread(partial((staging / name).unlink, missing_ok=True))
+        if backup.linked_files:
+            await self._unpack(backup, [(backup.linked_files, staging)])
+        control = read_control_file(staging)
+        if control is None or control.system_id != system_id:
+            raise OperationalError(f"the backup {backup.id} is not of system {system_id}")
+        return control
+
+    async def _unpack(self, backup: Backup, places: list[tuple[StoredTar, Path]]) -> None:
+        done, last_heard, given_up = 0, time.monotonic(), threading.Event()
+        what, total = f"the backup {backup.id}", sum(tar.size_bytes for tar, _ in places)
+        patience = self.settings.archive_command_timeout + (OUTAGE_SECONDS if self.repository.store.is_remote else 0)
+
+        def chunks(tar: StoredTar) -> Iterator[bytes]:
+            nonlocal done, last_heard
+            for chunk in self.repository.read_tar(backup, tar):
+                if given_up.is_set():
+                    raise OperationalError("the restore was given up")
+                done, last_heard = done + len(chunk), time.monotonic()
+                yield chunk
+
+        def unpack_all() -> None:
+            for tar, place in places:
+                self.layout.account.make_directory(place)
+                unpack(chunks(tar), place, self.layout.account, what)
+
+        work = asyncio.create_task(Threads(1).run(unpack_all, None))
+        try:
+            while not (await asyncio.wait([work], timeout=0.25))[0]:
+                self.report(f"unpacking {what}", min(done / total, 1) / 2)
+                if time.monotonic() - last_heard > patience:
+                    raise OperationalError(f"the archive sent nothing of {what} for {patience:g}s")
+            work.result()
+        finally:
+            # The thread stops at its next chunk, and must not write into a directory that is being cleared.
+            given_up.set()
+            await asyncio.wait([work], timeout=1)
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
+
+
+def _check_version(backup: Backup, programs: Programs) -> None:
+    major = Programs(programs.directory, backup.postgres_version).major
+    if major != programs.major:
+        raise OperationalError(
+            f"the backup {backup.id} is of PostgreSQL {major}, and this member runs {programs.major}; "
+            f"use an image of PostgreSQL {major}, or set PGPOD_BINDIR"
+        )

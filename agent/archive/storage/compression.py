@@ -1,0 +1,43 @@
+"""Streams through zstd, a chunk at a time, so that memory does not grow with the file."""
+
+import sys
+from collections.abc import Iterable, Iterator
+
+from agent.archive.storage.store import CHUNK
+from agent.wire.errors import OperationalError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_OPTIONS: dict[int, int] = {zstd.CompressionParameter.compression_level: 1, zstd.CompressionParameter.checksum_flag: 1}
+
+
+class Corrupt(OperationalError):
+    """A file is there, and is not what was stored."""
+
+
+def compress(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    compressor = zstd.ZstdCompressor(options=_OPTIONS)
+    for chunk in chunks:
+        if packed := compressor.compress(chunk):
+            yield packed
+    yield compressor.flush()
+
+
+def decompress(chunks: Iterable[bytes], what: str) -> Iterator[bytes]:
+    """Only a stream that was read to its end has had its checksum verified."""
+    frame = zstd.ZstdDecompressor()
+    try:
+        for chunk in chunks:
+            while chunk or not (frame.eof or frame.needs_input):
+                if frame.eof:
+                    frame = zstd.ZstdDecompressor()
+                if plain := frame.decompress(chunk, CHUNK):
+                    yield plain
+                chunk = frame.unused_data if frame.eof else b""
+    except zstd.ZstdError as error:
+        raise Corrupt(f"{what} is corrupt: {error}") from None
+    if not frame.eof:
+        raise Corrupt(f"{what} is corrupt: it is cut short")

@@ -1,0 +1,72 @@
+"""Blocking work on a store, in threads that exist only while there is work.
+
+Rejected: `asyncio.to_thread`. A hung mount would use up the pool that the rest of the agent needs, and keep the
+process from exiting. These threads are counted, and can be left behind.
+"""
+
+import asyncio
+import ctypes
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar
+
+from agent.wire.errors import OperationalError
+
+T = TypeVar("T")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LONG_SECONDS = 0.25
+_libc = ctypes.CDLL(None)
+
+
+@cache
+def _give_freed_memory_back() -> None:
+    """Left alone, glibc gives each thread a heap, and keeps in each the largest buffers that it ever held."""
+    if mallopt := getattr(_libc, "mallopt", None):
+        mallopt(_M_ARENA_MAX, 2)
+        mallopt(_M_MMAP_THRESHOLD, 512 << 10)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 20)
+
+
+class Threads:
+    def __init__(self, most: int) -> None:
+        self._free = asyncio.Semaphore(most)
+
+    async def run(self, work: Callable[[], T], timeout: float | None) -> T:
+        """Cancelled or out of time, the work goes on and keeps its place. It must be harmless when it ends late."""
+        _give_freed_memory_back()
+        loop = asyncio.get_running_loop()
+        outcome: asyncio.Future[T] = loop.create_future()
+
+        def settle(setter: Callable[[Any], None], value: object) -> None:
+            self._free.release()
+            if not outcome.done():
+                setter(value)
+
+        def main() -> None:
+            started = time.monotonic()
+            result: tuple[Callable[[Any], None], object]
+            try:
+                result = outcome.set_result, work()
+            except BaseException as error:  # noqa: BLE001 - raised again in the caller
+                result = outcome.set_exception, error
+            if time.monotonic() - started > _LONG_SECONDS and hasattr(_libc, "malloc_trim"):
+                _libc.malloc_trim(0)
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(settle, *result)
+
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                await self._free.acquire()
+                try:
+                    threading.Thread(target=main, name="archive", daemon=True).start()
+                except RuntimeError as error:
+                    self._free.release()
+                    raise OperationalError(f"{error}; raise the pod's limit on processes") from None
+                return await outcome
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise OperationalError(f"the archive did not answer within {timeout:g}s") from None

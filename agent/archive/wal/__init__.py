@@ -1,0 +1,1 @@
+"""WAL on its way to and from the archive."""
