@@ -1,19 +1,12 @@
 """Wires the parts together, owns every task, and ends them in order."""
 
 import asyncio
-import gc
 import logging
-import shutil
-import signal
-from collections.abc import Coroutine
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
-import agent
-from agent import preparation
-from agent.api.handlers import Api
-from agent.api.listener import Listener
-from agent.client import Client
+from agent.api.handlers import Api, Metrics
 from agent.cluster.answers import Answers
 from agent.cluster.commands import Commands
 from agent.cluster.context import Cluster
@@ -35,27 +28,26 @@ from agent.cluster.switchover import hand_over
 from agent.cluster.synchronous import SynchronousReplicas
 from agent.cluster.tenure import Tenure
 from agent.cluster.wal_comparison import WalComparison
-from agent.control.proxy import may_be_in_mesh, wait_for_proxy
-from agent.member.guidance import WalSource
-from agent.member.live_settings import LiveSettings, check_parameters
+from agent.control.interfaces import LeaseBackend, Network
+from agent.member.interfaces import Host
 from agent.member.loop import Loop
-from agent.member.reloading import Reloader
 from agent.member.state import Member
 from agent.member.upkeep import Upkeep
 from agent.member.watch import Watch
 from agent.metrics.figures import AgentFigures
-from agent.metrics.service import Metrics
+from agent.rules.intent import Intent
+from agent.rules.replication import WalSource
+from agent.settings.model import Settings
+from agent.settings.secrets import Secrets
 from agent.status import StatusMaker
-from agent.system import clock
-from agent.system.children import Children
+from agent.system import clock, randomness
 from agent.system.waiting import PeriodicTask, TaskOwner
-from agent.wire.errors import ConfigError, OperationalError
+from agent.wire.errors import OperationalError
 from agent.wire.join import JoinReply
-from agent.wire.peer import JoinRequest, Report
-from agent.wire.status import Phase, Status
+from agent.wire.peer import JoinRequest
+from agent.wire.status import Phase, Role, Status
 
 log = logging.getLogger("agent")
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _JOIN_SECONDS = 600
 _FAREWELL_SECONDS = 0.5
 _DRAIN_SECONDS = 3
@@ -63,52 +55,36 @@ _DRAIN_SECONDS = 3
 _LAST_SECONDS = 1
 
 
-async def run_agent(checked: preparation.Checked, *, until_bootstrapped: bool) -> None:
-    layout, settings = checked.layout, checked.settings
-    loop, told_to_stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in _STOP_SIGNALS:
-        loop.add_signal_handler(number, told_to_stop.set)
-    loop.add_signal_handler(signal.SIGHUP, lambda: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_STOP_SIGNALS, signal.SIGHUP))
-    children = Children(layout.account, preparation.scrub_environment(layout))
-    complaint = None
-    try:
-        await check_parameters(settings.parameters, layout, checked.programs, children)
-    except ConfigError as error:
-        # A bad edit must not keep a database down just because its pod was restarted.
-        if not LiveSettings(settings, layout).has_fallback:
-            raise
-        complaint = str(error)
-    children.data_lock = preparation.occupy(checked)
-    try:
-        member = Member(settings, layout, checked.programs, children, checked.secrets, checked.certificates)
-        preparation.match_intent_to_data(member)
-        await member.record_intent()
-        if complaint:
-            member.live.fall_back(complaint, to_last_start=False)
-        await Agent(checked, member, until_bootstrapped=until_bootstrapped).run(told_to_stop)
-    finally:
-        shutil.rmtree(layout.run, ignore_errors=True)
-
-
 class Agent:
-    def __init__(self, checked: preparation.Checked, member: Member, *, until_bootstrapped: bool) -> None:
-        settings = checked.settings
-        self._checked = checked
-        self._member = member
+    """One run of the agent. It reaches the outside world only through what it is given."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        secrets: Secrets,
+        host: Host,
+        network: Network,
+        lease_backend: LeaseBackend | None,
+        *,
+        until_bootstrapped: bool = False,
+    ) -> None:
+        self.member = self._member = member = Member(settings, secrets, host)
+        intent, system_id = member.intent, member.observer.system_id
+        if not intent.volume or (system_id and intent.system_id not in (None, system_id) and not intent.reinit):
+            fresh = Intent(volume=randomness.hex_id(12), is_fenced=intent.is_fenced)
+            member.intend(fresh)
+        # A primary's own data never has a backup label, so an outside tool has restored this one to be a standby.
+        is_restored_standby = host.data.is_standby() and host.data.has_backup_label() and not host.data.is_prepared()
+        if member.intent.role is Role.PRIMARY and is_restored_standby:
+            member.intend(member.intent.following(None).replace(led_timeline=0))
         self._until_bootstrapped = until_bootstrapped
         self._background = background = TaskOwner()
-        self._client = Client(
-            cluster=settings.cluster,
-            tokens=self._tokens,
-            tls=lambda: checked.certificates.client,
-            may_be_in_mesh=may_be_in_mesh(settings),
-        )
+        self._client = network
         self._loop = Loop(
             member, self._join, lambda: may_start_primary(self._cluster), until_bootstrapped=until_bootstrapped
         )
         self._proxy_wait: tuple[float, float | None] = clock.now(), None
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: list[asyncio.Task[Any]] = []
 
         watch, upkeep, pledges = Watch(member), Upkeep(member), Pledges(member)
         known = Known(member)
@@ -118,15 +94,13 @@ class Agent:
         synchronous = SynchronousReplicas(member, peers)
         reporter.synchronous_in_force = lambda: synchronous.in_force
         status = StatusMaker(member, watch, background, peers.ask)
-        operations = Operations(member.layout, background, member.changed.notify, member.warnings.current)
-        api = checked.kubernetes
-        tenure = Tenure(member, peers, promises, synchronous, operations, api) if api else None
+        operations = Operations(host.state, background, member.changed.notify, member.warnings.current)
+        tenure = Tenure(member, peers, promises, synchronous, operations, lease_backend) if lease_backend else None
         self._cluster = cluster = Cluster(
             member, status, reporter, peers, pledges, promises, synchronous, operations, background, tenure
         )
         comparison = WalComparison(cluster)
         following, slots = Following(cluster, comparison), Slots(cluster)
-        self._reloader = Reloader(member, watch, checked.source, upkeep.task.wake)
         self._steward = None if tenure else Steward(cluster, following, self._client)
         self._periodic_tasks: list[PeriodicTask] = [
             watch.task,
@@ -135,33 +109,32 @@ class Agent:
             slots.task,
             Gossip(cluster).task,
         ]
-        self._periodic_tasks += [comparison.task, member.warnings.task, upkeep.inspection.task, upkeep.watching]
+        self._periodic_tasks += [comparison.task, member.warnings.task, upkeep.watching]
         if tenure:
             election = Election(cluster, tenure, following, watch)
             self._periodic_tasks += [tenure.task, election.task, Labels(member, tenure).task]
         if self._steward:
             self._periodic_tasks.append(self._steward.task)
-        self._metrics = Metrics(
-            settings, member.layout, member.programs, status=self._status, archive=member.archive, figures=self._figures
-        )
-        commands = Commands(cluster, following, self._reloader)
-        self._api = Api(cluster, commands, Answers(cluster, slots, upkeep, comparison), self._metrics)
+        self.watch, self.upkeep, self._following = watch, upkeep, following
+        self._answers = Answers(cluster, slots, upkeep, comparison)
 
-        operations.on_finished = self._metrics.observe_operation
+    def make_api(self, metrics: Metrics, reload: Callable[[], Awaitable[dict[str, list[str]]]]) -> Api:
+        self._cluster.operations.on_finished = metrics.observe_operation
+        return Api(self._cluster, Commands(self._cluster, self._following, reload), self._answers, metrics)
 
-    def _tokens(self) -> list[str]:
-        secrets = self._checked.secrets
-        return [token for token in (secrets.read("token"), secrets.former("token")) if token]
+    async def prepare(self) -> None:
+        """Before the API is served."""
+        await self._member.record_intent()
 
-    async def _join(self, primary: WalSource) -> Report:
+    async def _join(self, primary: WalSource) -> JoinReply:
         request = JoinRequest(report=self._cluster.reporter.report_from_memory())
         return await self._cluster.peers.call(primary.address, "/peer/v1/join", request, JoinReply, _JOIN_SECONDS)
 
-    async def _status(self) -> tuple[Status, bool]:
+    async def status(self) -> tuple[Status, bool]:
         look = await self._cluster.status.look()
         return look.status, look.has_answered
 
-    def _figures(self) -> AgentFigures:
+    def figures(self) -> AgentFigures:
         member, tenure = self._member, self._cluster.tenure
         began, ended = self._proxy_wait
         seconds_left = max(0, tenure.lease.held_until - clock.now()) if tenure else None
@@ -180,39 +153,27 @@ class Agent:
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         task = asyncio.create_task(work)
-        self._tasks.add(task)
+        self._tasks.append(task)
         return task
 
-    async def run(self, told_to_stop: asyncio.Event) -> None:
-        checked, member = self._checked, self._member
-        async with AsyncExitStack() as stack:
-            for handler, sockets in (
-                (self._api.handle, checked.api_sockets),
-                (self._api.handle_metrics_only, checked.metrics_sockets),
-            ):
-                listener = Listener(handler, self._api.headers)
-                stack.push_async_callback(listener.close)
-                await listener.serve(sockets, checked.certificates.server)
-            stack.push_async_callback(self._close)
-            log.info("pgpod %s is listening on %s", agent.__version__, checked.settings.listen)
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.ask_for_reload)
-            member.archive.prepare()
-            # What exists by now lives for ever, and need not be scanned by each collection.
-            gc.freeze()
+    async def run(self, told_to_stop: asyncio.Event, *more_tasks: PeriodicTask) -> None:
+        try:
             steps = self._start(self._loop.run())
-            for work in (told_to_stop.wait(), self._after_proxy(), self._reloader.task.run()):
+            for work in (told_to_stop.wait(), self._after_proxy(), *(task.run() for task in more_tasks)):
                 self._start(work)
             ended, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
             await self._stop(steps)
             for task in (*ended, steps):
                 task.result()
-        if self._until_bootstrapped and not member.observer.read_control():
+        finally:
+            await self._close()
+        if self._until_bootstrapped and not self._member.observer.read_control():
             raise OperationalError("stopped before the data directory was ready; run it again")
 
     async def _after_proxy(self) -> None:
         """Everything that can leave the pod begins here."""
         member, tenure = self._member, self._cluster.tenure
-        await wait_for_proxy(member.settings, lambda reason: member.wait_for(Phase.WAITING_FOR_PROXY, reason))
+        await self._client.wait_for_proxy(lambda reason: member.wait_for(Phase.WAITING_FOR_PROXY, reason))
         self._proxy_wait = self._proxy_wait[0], clock.now()
         self._cluster.peers.may_call = True
         is_alone = member.settings.control_plane == "none"
@@ -220,7 +181,7 @@ class Agent:
         waiting = phase, "asking who the primary is"
         member.guide(waiting=waiting)
         async with asyncio.TaskGroup() as tasks:
-            for coroutine in (tenure.lease.follow(), tenure.pods.follow()) if tenure else ():
+            for coroutine in (tenure.lease.follow(), tenure.pods.watch()) if tenure else ():
                 tasks.create_task(coroutine)
             await settle_prepared_data(self._cluster)
             member.guide(waiting=waiting)
@@ -272,7 +233,3 @@ class Agent:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._background.close()
-        self._metrics.close()
-        await self._client.close()
-        if self._checked.kubernetes:
-            await self._checked.kubernetes.close()

@@ -7,7 +7,7 @@ import platform
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,6 @@ from probes.kubelet import Serving, why_not_ready
 
 _SIZE_SECONDS = 60
 _SIZE_WAIT_SECONDS = 0.25
-_SIZE = "select sum(pg_database_size(oid))::bigint as bytes from pg_database"
 _NEWS_SECONDS = 1
 _UNSTREAMED_NEWS_SECONDS = 0.1
 _NEWS_WAIT_SECONDS = 0.15
@@ -110,7 +109,7 @@ class StatusMaker:
 
     async def _measure_size(self) -> None:
         with suppress(SqlError):
-            self._member.size_bytes = (await self._member.sql.query(_SIZE, timeout=10))[0]["bytes"] or 0
+            self._member.size_bytes = await self._member.database.size_bytes()
 
     def _build(self, sample: Sample | None) -> Look:
         member = self._member
@@ -229,7 +228,7 @@ class StatusMaker:
             "cluster": settings.cluster,
             "address": settings.own_address,
             "pg_address": settings.own_pg_address,
-            "postgres_version": self._member.programs.version,
+            "postgres_version": self._member.host.postgres_version,
             "node": os.environ.get("NODE_NAME", ""),
             "pod": {"metadata": {"name": settings.name}},
             "executable_hash": _hash_of_source(),
@@ -257,6 +256,7 @@ def _positions(sample: Sample | None) -> dict[str, Any]:
     }
 
 
+@cache
 def _hash_of_source() -> str:
     digest = hashlib.sha256()
     for package in (agent, probes):

@@ -5,7 +5,7 @@ import hmac
 import time
 from collections.abc import Awaitable, Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import orjson
 from aiohttp import web
@@ -20,7 +20,6 @@ from agent.cluster.commands import Commands
 from agent.cluster.context import Cluster
 from agent.cluster.operations import Run
 from agent.cluster.overview import describe_cluster
-from agent.metrics.service import Metrics
 from agent.settings.values import parse_duration, parse_size
 from agent.system import clock
 from agent.system.log import redact
@@ -35,6 +34,16 @@ _DEFAULT_WAIT = "10s"
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _OPERATIONS = "/operations/"
 _YES = ProbeReply(ok=True).model_dump_json().encode()
+
+
+class Metrics(Protocol):
+    def expect_call(self, route: str, kind: str) -> None: ...
+
+    def observe_request(self, route: str, method: str, status: int, seconds: float) -> None: ...
+
+    def observe_operation(self, kind: str, state: str, seconds: float) -> None: ...
+
+    async def render(self) -> bytes: ...
 
 
 class Api:

@@ -61,7 +61,7 @@ class Archive:
         changed: Notifier,
     ) -> None:
         """Makes no call and changes nothing on disk."""
-        self.on_parameters_changed: Callable[[], None] = lambda: None
+        self.parameters_changed = Notifier()
         self._settings = settings
         self._layout = layout
         self._view = view
@@ -262,7 +262,7 @@ class Archive:
                     await self._pusher.drain_spool(history)
                 except (OperationalError, OSError) as error:
                     stuck = error
-                self.on_parameters_changed()
+                self.parameters_changed.notify()
             if with_ready and not self._is_being_replaced:
                 await self._pusher.drain_ready(history)
             if stuck:
@@ -284,7 +284,7 @@ class Archive:
         if self._settings.archives and control and self._backlog.ready() and not self._view().has_stray_wal:
             await finish_in_thread(lambda: self._backlog.secure(control, history))
         if self._backlog.spooled():
-            self.on_parameters_changed()
+            self.parameters_changed.notify()
             self._draining.wake()
             if copy:
                 await finish_in_thread(self._backlog.unshare)

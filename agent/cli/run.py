@@ -10,8 +10,8 @@ import uvloop
 import yaml
 from pydantic import SecretStr
 
-from agent import preparation
-from agent.app import run_agent
+from agent.host import preparation
+from agent.main import run_agent
 from agent.postgres.preflight import place_warnings, settings_without_effect
 from agent.settings.credentials import hide_credentials
 from agent.settings.load import Source

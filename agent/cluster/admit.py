@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agent.member.intent import Intent
+from agent.rules.intent import Intent
 from agent.wire.errors import Code, Refusal
 from agent.wire.operations import DemoteRequest, PromoteRequest, ReinitRequest, Request
 from agent.wire.peer import DataState, Report

@@ -48,7 +48,7 @@ class Answers:
         cluster.peers.known.add(request.report)
         await self._upkeep.prepare_for_replicas()
         # A rewound member is consistent only past the insert position. After a WAL switch no record lies there.
-        await cluster.member.sql.query("select pg_current_xact_id()")
+        await cluster.member.database.write_wal_record()
         await self._slots.keep()
         return await self._upkeep.reply_to_joiner(await cluster.reporter.report())
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from agent.cluster.opening import unheard_claimants, word_silence
 from agent.cluster.wal_evidence import end_of, in_same_cluster, unheard_replicas
 from agent.control.lease import LeaseRecord, identity_of, name_of
-from agent.member.divergence import clashes, fork_passed, history_of, shared_end
+from agent.rules.divergence import clashes, fork_passed, history_of, shared_end
 from agent.settings.values import format_size
 from agent.wire.errors import Code, Refusal
 from agent.wire.lsn import format_lsn

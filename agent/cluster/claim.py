@@ -24,7 +24,6 @@ from agent.cluster.pledges import PLEDGE_SECONDS
 from agent.cluster.wal_evidence import in_same_cluster
 from agent.control.lease import LeaseRecord
 from agent.member.state import new_mark
-from agent.postgres import wal_directory
 from agent.system import clock, randomness
 from agent.system.waiting import poll
 from agent.wire.errors import Code, OperationalError, Refusal
@@ -201,7 +200,7 @@ class Claim:
     def _has_adopted_unentered_timeline(self, me: Report) -> bool:
         """PostgreSQL would name that timeline as the new one's parent. A restart makes it forget."""
         member = self._cluster.member
-        if max(wal_directory.history_timelines(member.layout.wal), default=0) <= me.timeline:
+        if member.data.newest_history_file() <= me.timeline:
             return False
         if member.postmaster.started_at < self._began_at:
             member.wants_restart = True

@@ -1,7 +1,7 @@
 """Turns a caller's request into an operation."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -12,8 +12,7 @@ from agent.cluster.following import Following
 from agent.cluster.operations import Result, Run, Work
 from agent.cluster.promotion import ask_everyone, promote
 from agent.cluster.switchover import switch_over
-from agent.member.intent import Intent
-from agent.member.reloading import Reloader
+from agent.rules.intent import Intent
 from agent.system import clock
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import (
@@ -38,10 +37,12 @@ _WAITING = (Phase.WAITING_FOR_PEERS, Phase.WAITING_FOR_CONTROL_PLANE, Phase.WAIT
 
 
 class Commands:
-    def __init__(self, cluster: Cluster, following: Following, reloader: Reloader) -> None:
+    def __init__(
+        self, cluster: Cluster, following: Following, reload: Callable[[], Awaitable[dict[str, list[str]]]]
+    ) -> None:
         self._cluster = cluster
         self._following = following
-        self._reloader = reloader
+        self._reload_settings = reload
 
     def submit(self, kind: str, request: Request, key: str | None, *, is_forwarded: bool = False) -> Run:
         """Raises `Refusal` for what can be refused at once."""
@@ -82,7 +83,7 @@ class Commands:
             cluster.reporter.report_from_memory(),
             tuple(cluster.peers.live_reports()),
             named,
-            can_replicate=bool(member.secrets.read("replication_password")) and not member.layout.state_is_inside,
+            can_replicate=bool(member.secrets.read("replication_password")) and not member.host.state.is_inside_data,
         )
         return admit(kind, request, view)
 
@@ -175,7 +176,7 @@ class Commands:
             await member.record_intent(_FENCE_RECORD_SECONDS)
         run.accept()
         run.step("stop")
-        await self._until(lambda: not member.postmaster.child, lambda: not member.intent.is_fenced)
+        await self._until(lambda: not member.postmaster.process, lambda: not member.intent.is_fenced)
         await self._record("PostgreSQL is down")
         return None
 
@@ -233,7 +234,7 @@ class Commands:
 
     async def _reload(self, _request: Request, run: Run) -> Result:
         run.step("reload")
-        return dict(await self._reloader.reload())
+        return dict(await self._reload_settings())
 
     async def _adopt(self, _request: Request, run: Run) -> Result:
         archive = self._cluster.member.archive

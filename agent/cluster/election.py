@@ -15,11 +15,10 @@ from agent.cluster.reopening import step_down_if_wal_is_lost
 from agent.cluster.settling import settle_forgotten_handover
 from agent.cluster.tenure import Tenure
 from agent.cluster.wal_evidence import in_same_cluster, unheard_replicas
-from agent.control.kubernetes import ApiError
+from agent.control.interfaces import StoreError
+from agent.control.kubernetes.pods import CLUSTER_LABEL
 from agent.control.lease import Conflict, LeaseRecord, ObservedLease
-from agent.control.pods import CLUSTER_LABEL
 from agent.member.watch import Watch
-from agent.postgres.data_directory import is_standby
 from agent.system import clock, randomness
 from agent.system.waiting import PeriodicTask
 from agent.wire.errors import Code, Refusal
@@ -72,7 +71,7 @@ class Election:
     async def _decide(self) -> float | None:
         cluster, tenure = self._cluster, self._tenure
         member, lease = cluster.member, tenure.lease
-        if member.intent.role is None and is_standby(member.layout.pgdata):
+        if member.intent.role is None and member.data.is_standby():
             member.intend(member.intent.following(None))
         if member.intent.role is Role.REPLICA:
             member.guide(may_start=True)
@@ -92,7 +91,7 @@ class Election:
             return _RETRY_SECONDS
         try:
             return await self._act(seen)
-        except (ApiError, Conflict):
+        except (StoreError, Conflict):
             return _RETRY_SECONDS / 2
 
     def _obstacle(self, seen: ObservedLease) -> str | None:
@@ -242,7 +241,7 @@ class Election:
             return watch.progress.stall.reason
         # A server that came up after those failures, and is being restarted on purpose, has recovered.
         has_recovered = member.postmaster.is_ready or (member.postmaster.is_stopping and member.postmaster.was_ready)
-        if member.failed_starts >= _FAILED_STARTS_THAT_DISQUALIFY and not (has_recovered and member.postmaster.child):
+        if member.failed_starts >= _FAILED_STARTS_THAT_DISQUALIFY and not (has_recovered and member.postmaster.process):
             return f"PostgreSQL keeps crashing, or cannot be started ({member.failure or 'see its log'})"
         return None
 

@@ -5,8 +5,8 @@ import logging
 from agent.cluster.context import Cluster
 from agent.cluster.opening import superseded_by, word_silence
 from agent.cluster.wal_comparison import WalComparison
-from agent.member.divergence import clashes, history_of
-from agent.member.guidance import WalSource
+from agent.rules.divergence import clashes, history_of
+from agent.rules.replication import WalSource
 from agent.system.waiting import PeriodicTask
 from agent.wire.lsn import format_lsn
 from agent.wire.peer import DataState, Report

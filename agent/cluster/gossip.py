@@ -61,7 +61,7 @@ class Gossip:
         due = [
             address for address, moment in due_at.items() if moment <= now and not peers.peer(address).calls_under_way
         ]
-        if (has_news or due) and not (member.intent.handover and member.postmaster.child):
+        if (has_news or due) and not (member.intent.handover and member.postmaster.process):
             cluster.background.start(peers.ask(None if has_news else due))
         return min(max(_AMISS_SECONDS, min(due_at.values(), default=now + _QUIET_SECONDS) - now), _QUIET_SECONDS)
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from agent.member.state import Member
-from agent.system.files import Record
 from agent.wire.base import Model
 from agent.wire.peer import KnownMember, Report
 
@@ -15,7 +14,7 @@ class _Stored(Model):
 class Known:
     def __init__(self, member: Member) -> None:
         self._member = member
-        self._stored = Record(member.layout.state / "members.json", _Stored(), member.layout.account)
+        self._stored = member.host.state.open("members.json", _Stored())
 
     @property
     def members(self) -> tuple[KnownMember, ...]:

@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from agent.postgres.layout import Layout
+from agent.member.interfaces import StateStore
 from agent.system import clock, randomness
-from agent.system.files import Record
 from agent.system.log import redact
 from agent.system.waiting import Notifier, TaskOwner, explain
 from agent.wire.base import Model, rfc3339
@@ -110,13 +109,13 @@ Work = Callable[[Run], Awaitable[Result]]
 class Operations:
     def __init__(
         self,
-        layout: Layout,
+        state: StateStore,
         background: TaskOwner,
         on_idle: Callable[[], None],
         warnings: Callable[[], list[StatusWarning]],
     ) -> None:
         self._warnings = warnings
-        self._stored = Record(layout.state / "operations.json", _History(), layout.account)
+        self._stored = state.open("operations.json", _History())
         self._background = background
         self._on_idle = on_idle
         self._runs = [Run(entry) for entry in self._stored.value.entries]

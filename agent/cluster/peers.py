@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from agent.client import Client
 from agent.cluster.known import Known
 from agent.cluster.reporter import Reporter
-from agent.member.guidance import WalSource
+from agent.control.interfaces import Network
 from agent.member.state import Member
+from agent.rules.replication import WalSource
 from agent.system import clock
 from agent.wire.address import is_named, join_address, split_address
 from agent.wire.errors import Code, OperationalError, Refusal
@@ -67,7 +67,7 @@ class PollResult:
 
 
 class Peers:
-    def __init__(self, member: Member, known: Known, reporter: Reporter, client: Client) -> None:
+    def __init__(self, member: Member, known: Known, reporter: Reporter, client: Network) -> None:
         self._member = member
         self._reporter = reporter
         self._client = client

@@ -7,13 +7,10 @@ import asyncio
 import logging
 
 from agent.cluster.context import Cluster
-from agent.member.intent import Intent
-from agent.postgres import prepared
-from agent.postgres.data_directory import is_moving, mark_as_standby
+from agent.rules.intent import Intent
 from agent.system import clock
-from agent.system.files import sync_path
 from agent.system.log import redact
-from agent.system.waiting import Backoff, explain, finish_in_thread
+from agent.system.waiting import Backoff, explain
 from agent.wire.errors import OperationalError
 from agent.wire.peer import Report
 from agent.wire.status import Phase, Role
@@ -26,8 +23,8 @@ _LISTEN_SECONDS = 3
 async def settle_prepared_data(cluster: Cluster) -> None:
     """Returns once the data is an ordinary primary's or standby's. Until then the status says why not."""
     member, backoff = cluster.member, Backoff(2, 30)
-    while not (member.intent.is_rewinding or member.intent.reinit) and prepared.is_prepared(member.layout.pgdata):
-        await member.changed.until(lambda: not member.intent.is_fenced and not is_moving(member.layout), None)
+    while not (member.intent.is_rewinding or member.intent.reinit) and member.data.is_prepared():
+        await member.changed.until(lambda: not member.intent.is_fenced and not member.data.is_moving(), None)
         try:
             await _settle(cluster)
         except (OperationalError, OSError) as error:
@@ -38,54 +35,22 @@ async def settle_prepared_data(cluster: Cluster) -> None:
 
 
 async def _settle(cluster: Cluster) -> None:
-    from agent.archive.restore.outside_recovery import OutsideRecovery
-
     member = cluster.member
-    pgdata, settings = member.layout.pgdata, member.settings
-    own_file = settings.postgres_config_file or pgdata / "postgresql.conf"
-    wanted = prepared.recovery_settings(own_file, pgdata / "postgresql.auto.conf")
-    target = prepared.target_in(wanted)
-    _check_is_to_be_opened(cluster, wanted)
+    restore = member.host.outside_restore
+    target = restore.target()
     if primary := await _live_primary(cluster):
-        if target or (pgdata / prepared.UNDER_WAY).exists():
+        if target or restore.has_begun():
             raise OperationalError(
                 f"PGDATA is to be recovered to {target or 'the end of WAL'}, which would replace what the primary "
                 f"{primary.name} has written since; stop every other member to go on, or empty PGDATA to clone it"
             )
         await _become_replica(cluster, primary)
         return
-    if settings.archive_command and prepared.is_not_to_archive(pgdata):
-        raise OperationalError(
-            "PGDATA was restored with archive_mode = off, and PGPOD_ARCHIVE_COMMAND would archive it all the same, "
-            "perhaps into its source's repository; unset that setting, or, if the repository is this cluster's own, "
-            "delete that line from postgresql.auto.conf"
-        )
+    restore.check_may_recover()
     role = Role.PRIMARY if member.intent.role is Role.PRIMARY else None
     await _forget_earlier_data(cluster, role, None)
     member.wait_for(Phase.RESTORING, f"recovering the restored data to {target or 'the end of WAL'}")
-    recovery = OutsideRecovery(settings, member.layout, member.programs, member.children)
-    await recovery.run(wanted, member.live.config.parameters)
-
-
-def _check_is_to_be_opened(cluster: Cluster, wanted: dict[str, str]) -> None:
-    pgdata = cluster.member.layout.pgdata
-    if not any((pgdata / name).exists() for name in (prepared.RECOVERY_SIGNAL, prepared.UNDER_WAY, "standby.signal")):
-        raise OperationalError(
-            f"PGDATA is a base backup without its WAL; to recover it, create {pgdata / prepared.RECOVERY_SIGNAL}, "
-            "after adding any recovery target to postgresql.auto.conf. Never delete backup_label"
-        )
-    # A tool that has just restored leaves a command or a target. Without either, the old target may still be meant.
-    if not (prepared.target_in(wanted) or "restore_command" in wanted) and (old := prepared.disabled_target(pgdata)):
-        raise OperationalError(
-            f"PGDATA is to be recovered, and its postgresql.auto.conf has {old} commented out; "
-            "remove the comment mark to stop there, or delete that line to recover to the end of WAL"
-        )
-    action = wanted.get("recovery_target_action", "promote").lower()
-    if prepared.target_in(wanted) and action != "promote":
-        raise OperationalError(
-            f"PGDATA was restored with recovery_target_action = {action}, and pgpod can only open it at the target; "
-            "set that to promote in postgresql.auto.conf, or inspect the data with a plain PostgreSQL first"
-        )
+    await restore.recover(member.live.config.parameters)
 
 
 async def _live_primary(cluster: Cluster) -> Report | None:
@@ -104,15 +69,8 @@ async def _live_primary(cluster: Cluster) -> Report | None:
 
 async def _become_replica(cluster: Cluster, primary: Report) -> None:
     """The end of WAL is wherever the primary is."""
-    layout = cluster.member.layout
     await _forget_earlier_data(cluster, Role.REPLICA, primary.address)
-
-    def convert() -> None:
-        mark_as_standby(layout, layout.pgdata)
-        (layout.pgdata / prepared.RECOVERY_SIGNAL).unlink(missing_ok=True)
-        sync_path(layout.pgdata)
-
-    await finish_in_thread(convert)
+    await cluster.member.host.outside_restore.make_standby()
     log.info("the restored data has no recovery target, and becomes a replica of %s", primary.name)
 
 

@@ -12,7 +12,6 @@ from agent.cluster.peers import ASK_SECONDS, PollResult
 from agent.cluster.reopening import step_down_if_wal_is_lost
 from agent.cluster.wal_evidence import unheard_replicas
 from agent.member.state import Member
-from agent.postgres import tablespaces
 from agent.system import randomness
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import PromoteRequest
@@ -36,7 +35,7 @@ async def promote(cluster: Cluster, request: PromoteRequest, run: Run) -> Result
 
 async def check_tablespaces(member: Member) -> None:
     """Before the role changes, since afterwards the refusal would leave the cluster with no primary."""
-    if problem := await asyncio.to_thread(tablespaces.problem, member.layout.pgdata):
+    if problem := await member.data.missing_tablespace():
         raise Refusal(Code.NOT_READY, f"{member.settings.name} cannot be the primary: {problem}")
 
 

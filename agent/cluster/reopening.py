@@ -7,7 +7,6 @@ from agent.cluster.context import Cluster
 from agent.cluster.opening import why_namesake_may_write
 from agent.cluster.wal_evidence import Position, find_lost_wal, find_stray_wal
 from agent.member.state import Member
-from agent.postgres.wal_end import WalFiles
 from agent.wire.errors import OperationalError
 from agent.wire.peer import Report
 from agent.wire.status import Role
@@ -33,9 +32,7 @@ def step_down_if_wal_is_lost(cluster: Cluster, answers: Iterable[Report]) -> boo
 
 def _own_digest(member: Member, position: int) -> str | None:
     end = member.observer.wal_end
-    return (
-        WalFiles(member.layout.wal, end.history, member.observer.segment_size).digest_before(position) if end else None
-    )
+    return member.data.wal_digest(end.history, position, member.observer.segment_size) if end else None
 
 
 def _recorded_position(cluster: Cluster) -> Position | None:

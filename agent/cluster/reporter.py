@@ -4,11 +4,9 @@ from collections.abc import Callable
 
 from agent.cluster.known import Known
 from agent.cluster.promises import Promises
-from agent.member.state import SLOT_PREFIX, Member
-from agent.postgres import data_directory, wal_directory
-from agent.postgres.prepared import is_prepared
+from agent.member.state import Member
 from agent.postgres.sample import Sample
-from agent.postgres.wal_end import WalFiles
+from agent.rules.replication import SLOT_PREFIX
 from agent.settings.safety import safety_settings
 from agent.wire.lsn import parse_lsn
 from agent.wire.peer import DataState, Report
@@ -33,7 +31,7 @@ class Reporter:
         is_detached = member.guidance.is_detached and not member.guidance.donor
         if is_detached and member.postmaster.is_ready and await member.observer.has_replayed_everything():
             return self.report_from_memory(is_final=True, is_detached=True)
-        if is_detached and (member.observer.has_no_receiver or not member.postmaster.child):
+        if is_detached and (member.observer.has_no_receiver or not member.postmaster.process):
             return self.report_from_memory(is_detached=True)
         if not member.postmaster.is_frozen:
             await member.observer.refresh()
@@ -73,9 +71,7 @@ class Reporter:
             position=place.position if place else 0,
             replayed=place.replayed if place else 0,
             is_final=is_final or (is_down and observer.has_shut_down_as_primary),
-            oldest_wal=wal_directory.oldest_position(member.layout.wal, observer.segment_size)
-            if observer.is_primary
-            else 0,
+            oldest_wal=member.data.oldest_wal(observer.segment_size) if observer.is_primary else 0,
             data_bytes=member.size_bytes,
             slots={
                 slot["slotName"]: parse_lsn(slot["restartLsn"])
@@ -118,7 +114,7 @@ class Reporter:
         if position <= history.start:
             return None
         if self._digested[0] != (history, position):
-            digest = WalFiles(member.layout.wal, history, member.observer.segment_size).digest_before(position)
+            digest = member.data.wal_digest(history, position, member.observer.segment_size)
             self._digested = (history, position), digest
         return (history.timeline, position, self._digested[1]) if self._digested[1] else None
 
@@ -133,13 +129,13 @@ class Reporter:
     def _holding(self) -> DataState:
         member = self._member
         intent = member.intent
-        if intent.is_rewinding or intent.reinit or data_directory.is_moving(member.layout):
+        if intent.is_rewinding or intent.reinit or member.data.is_moving():
             return DataState.UNUSABLE
-        if not member.postmaster.child and is_prepared(member.layout.pgdata):
+        if not member.postmaster.process and member.data.is_prepared():
             return DataState.UNUSABLE
         if member.has_reset_wal and intent.role is Role.REPLICA:
             return DataState.UNUSABLE
         if member.observer.control:
             return DataState.USABLE
         is_being_made = member.describe()[0] in (Phase.INITIALIZING, Phase.RESTORING, Phase.CLONING)
-        return DataState.UNUSABLE if is_being_made or data_directory.entries(member.layout.pgdata) else DataState.EMPTY
+        return DataState.UNUSABLE if is_being_made or not member.data.is_empty() else DataState.EMPTY

@@ -4,8 +4,8 @@ import math
 
 from agent.cluster.peers import Peers
 from agent.cluster.quorum import Quorum, Replication, wanted_members
+from agent.control.interfaces import Discovery
 from agent.control.lease import Lease, LeaseRecord
-from agent.control.pods import Pods
 from agent.member.state import Member
 from agent.postgres.config import synchronous_standby_names
 from agent.postgres.sample import Sample
@@ -17,7 +17,7 @@ _LEASE_PERIODS_WITHOUT_POD = 2
 
 
 class Roster:
-    def __init__(self, member: Member, peers: Peers, lease: Lease, pods: Pods) -> None:
+    def __init__(self, member: Member, peers: Peers, lease: Lease, pods: Discovery) -> None:
         self._member = member
         self._peers = peers
         self._lease = lease

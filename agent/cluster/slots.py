@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from agent.cluster.context import Cluster
-from agent.member.state import SLOT_PREFIX, slot_name
 from agent.postgres.session import SqlError
+from agent.rules.replication import SLOT_PREFIX, slot_name
 from agent.system.waiting import PeriodicTask
-from agent.wire.lsn import format_lsn, parse_lsn
+from agent.wire.lsn import parse_lsn
 from agent.wire.peer import DataState
 
 log = logging.getLogger(__name__)
@@ -46,16 +46,16 @@ class Slots:
                     raise
 
     async def _keep_set(self, ours: dict[str, dict[str, Any]], wanted: set[str], *, is_primary: bool) -> None:
-        sql = self._cluster.member.sql
+        database = self._cluster.member.database
         for name, slot in list(ours.items()):
             # On a former primary, a slot's xmin would hold back vacuum for ever.
             is_spoilt = slot["walStatus"] == "lost" or not slot["restartLsn"] or (slot["xmin"] and not is_primary)
             if not slot["active"] and (name not in wanted or is_spoilt):
                 log.info("dropping the replication slot %s", name)
-                await sql.query("select pg_drop_replication_slot(%s)", [name])
+                await database.drop_slot(name)
                 del ours[name]
         for name in sorted(wanted - ours.keys()):
-            await sql.query("select pg_create_physical_replication_slot(%s, true)", [name])
+            await database.create_slot(name)
 
     def _floors(self, *, is_primary: bool) -> dict[str, int]:
         """How far each slot that nobody streams from may move."""
@@ -72,8 +72,7 @@ class Slots:
         for name, slot in ours.items():
             target = min(floors.get(name, 0), own_end)
             if not slot["active"] and target > parse_lsn(slot["restartLsn"] or "0/0"):
-                advance = "select pg_replication_slot_advance(%s, %s::pg_lsn)"
-                await self._cluster.member.sql.query(advance, [name, format_lsn(target)])
+                await self._cluster.member.database.advance_slot(name, target)
 
 
 def _is_ours(slot: Mapping[str, Any]) -> bool:

@@ -3,7 +3,6 @@
 import logging
 import math
 
-from agent.client import Client
 from agent.cluster.choose import choose
 from agent.cluster.context import Cluster
 from agent.cluster.following import Following
@@ -11,8 +10,8 @@ from agent.cluster.opening import unheard_claimants, why_namesake_may_write, why
 from agent.cluster.reopening import step_down_if_wal_is_lost
 from agent.cluster.settling import settle_forgotten_handover
 from agent.cluster.wal_evidence import in_same_cluster, unheard_replicas
+from agent.control.interfaces import Network
 from agent.control.operator import ask_operator
-from agent.postgres.data_directory import is_standby
 from agent.system import clock
 from agent.system.waiting import PeriodicTask
 from agent.wire.errors import OperationalError
@@ -28,7 +27,7 @@ _LISTEN_SECONDS = 2.5
 
 
 class Steward:
-    def __init__(self, cluster: Cluster, following: Following, client: Client) -> None:
+    def __init__(self, cluster: Cluster, following: Following, client: Network) -> None:
         self._cluster = cluster
         self._following = following
         self._client = client
@@ -55,7 +54,7 @@ class Steward:
         self._began_at = self._began_at or clock.now()
         if self._has_operator:
             await self._hear_operator()
-        if member.intent.role is None and is_standby(member.layout.pgdata):
+        if member.intent.role is None and member.data.is_standby():
             member.intend(member.intent.following(None if self._is_named() else self._named))
         member.guide(may_start=True)
         if cluster.operations.changing_roles:

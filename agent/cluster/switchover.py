@@ -12,8 +12,8 @@ from agent.cluster.operations import Result, Run
 from agent.cluster.peers import PollResult
 from agent.cluster.promotion import ask_everyone, until_primary
 from agent.cluster.settling import resume, settle_handover
-from agent.member.intent import Handover
 from agent.postgres.session import SqlError
+from agent.rules.intent import Handover
 from agent.system import clock
 from agent.system.waiting import poll
 from agent.wire.errors import Code, OperationalError, Refusal
@@ -83,7 +83,7 @@ async def _hand_to(cluster: Cluster, candidate: Report, outcome: PollResult, run
     run.step("stop writes")
     member.intend(member.intent.replace(handover=handover, reserved=Reservation(timeline=timeline, by=candidate.name)))
     member.announce(Phase.DEMOTING, f"handing the role to {candidate.name}")
-    await member.changed.until(lambda: member.observer.has_shut_down_as_primary or not member.postmaster.child, None)
+    await member.changed.until(lambda: member.observer.has_shut_down_as_primary or not member.postmaster.process, None)
     try:
         run.step("promote")
         await _ask_to_take_over(cluster, handover, timeline, run, _TAKE_OVER_SECONDS * pace)
@@ -95,12 +95,8 @@ async def _hand_to(cluster: Cluster, candidate: Report, outcome: PollResult, run
 
 async def _checkpoint(cluster: Cluster, timeout: float) -> None:
     """Leaves the shutdown little to write. It is only a saving, so the switchover goes on without it."""
-    session = cluster.member.new_session()
-    try:
-        with suppress(SqlError):
-            await session.query("checkpoint", timeout=timeout)
-    finally:
-        session.close()
+    with suppress(SqlError):
+        await cluster.member.database.checkpoint(timeout)
 
 
 async def _wait_for_catch_up(cluster: Cluster, candidate: Report, patience: float) -> None:

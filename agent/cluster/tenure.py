@@ -10,9 +10,8 @@ from agent.cluster.peers import Peers
 from agent.cluster.promises import Promises
 from agent.cluster.roster import Roster
 from agent.cluster.synchronous import SynchronousReplicas
-from agent.control.kubernetes import ApiError, KubernetesApi
+from agent.control.interfaces import LeaseBackend, StoreError
 from agent.control.lease import RENEWAL_SHARE, WRITING_SHARE, Conflict, Lease, LeaseRecord, identity_of
-from agent.control.pods import Pods
 from agent.member.state import Member
 from agent.system import clock
 from agent.system.waiting import PeriodicTask
@@ -39,7 +38,7 @@ class Tenure:
         promises: Promises,
         synchronous: SynchronousReplicas,
         operations: Operations,
-        api: KubernetesApi,
+        backend: LeaseBackend,
     ) -> None:
         settings = member.settings
         self._member = member
@@ -56,8 +55,9 @@ class Tenure:
         """Whether holding the Lease means consent: not until this agent has asked the others, or was promoted."""
         self.ignores_silence = False
         identity = identity_of(settings.name, member.intent.volume)
-        self.lease = Lease(api, settings, identity, member.lock_id, self._on_lease)
-        self.pods = Pods(api, settings.cluster, self._on_pods)
+        self.lease = Lease(backend.store, settings, identity, member.lock_id, self._on_lease)
+        self.pods = backend.discovery
+        self.pods.changed.listen(self._on_pods)
         self._roster = Roster(member, peers, self.lease, self.pods)
         self.task = PeriodicTask("keeping the Lease", self._keep, settings.lease_duration, settings.lease_duration / 10)
         member.lease_deadline = 0
@@ -174,7 +174,7 @@ class Tenure:
             self._roster.note_recorded()
         except Conflict:
             return 0
-        except ApiError as error:
+        except StoreError as error:
             lease.failures += 1
             log.warning("the Lease was not renewed: %s", error)
             await self._ask_for_confirmation()
@@ -277,7 +277,7 @@ class Tenure:
         lease = self.lease
         try:
             seen = await lease.read()
-        except ApiError as error:
+        except StoreError as error:
             raise Refusal(Code.PRIMARY_UNREACHABLE, f"nobody can be promoted without the Lease: {error}") from None
         if self._record().system_id not in (None, self._member.observer.system_id):
             raise Refusal(Code.WRONG_CLUSTER, f"the Lease is of cluster {self._record().system_id}; check the volume")

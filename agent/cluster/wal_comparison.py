@@ -8,10 +8,10 @@ the divergence in the wrong place. Such a replica may hold the only copy of some
 import logging
 
 from agent.cluster.context import Cluster
-from agent.member.divergence import clashes, history_of
 from agent.member.state import new_mark
-from agent.postgres.wal_end import WalEnd, WalFiles
-from agent.system.waiting import PeriodicTask, finish_in_thread
+from agent.postgres.wal_end import WalEnd
+from agent.rules.divergence import clashes, history_of
+from agent.system.waiting import PeriodicTask
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.peer import CompareWalRequest, Report
 from agent.wire.status import ProbeReply
@@ -98,8 +98,8 @@ class WalComparison:
             raise Refusal(Code.NO_PRIMARY, f"{member.settings.name} is not the primary of timeline {request.timeline}")
         if request.position >= sample.position:
             return ProbeReply(ok=False, reason="the primary's WAL ends before that")
-        files = WalFiles(member.layout.wal, place.history, member.observer.segment_size)
-        own = await finish_in_thread(lambda: files.record_header(request.position)) if request.header else b""
+        size = member.observer.segment_size
+        own = await member.data.record_header(place.history, request.position, size) if request.header else b""
         # A segment that was recycled here can no longer be compared.
         is_same = (request.header or "").startswith(own.hex())
         return ProbeReply(ok=is_same, reason=None if is_same else "the primary has another record there")

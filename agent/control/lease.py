@@ -9,23 +9,22 @@ counts from when it sent its last good write, and the others from when they last
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from agent.control.kubernetes import ApiError, KubernetesApi, Object
+from agent.control.interfaces import LeaseStore, LeaseWrite, StoredLease, StoreError
 from agent.settings.model import Settings
 from agent.system import clock
-from agent.wire.base import Model, rfc3339
+from agent.wire.base import Model
 from agent.wire.errors import OperationalError
 
 RENEWAL_SHARE = 0.2
 WRITING_SHARE = 0.7
 _UNHURRIED_SHARE = 0.4
 _FORMAT = 1
-_ANNOTATION = "pgpod-state"
 _GRACE_AFTER_OUTAGE = 0.25
 
 
@@ -89,14 +88,12 @@ class ObservedLease:
 
 class Lease:
     def __init__(
-        self, api: KubernetesApi, settings: Settings, identity: str, lock_id: str, on_change: Callable[[], None]
+        self, store: LeaseStore, settings: Settings, identity: str, lock_id: str, on_change: Callable[[], None]
     ) -> None:
         self._lock_id = lock_id
         self._unanswered: set[str | None] = set()
-        self._api = api
-        self._name = settings.cluster
+        self._store = store
         self._on_change = on_change
-        self._collection = f"/apis/coordination.k8s.io/v1/namespaces/{api.namespace}/leases"
         self._newest_version = 0
         self._reachable_since = 0.0
         self.duration = settings.lease_duration
@@ -133,7 +130,7 @@ class Lease:
 
     @property
     def delete_command(self) -> str:
-        return f"kubectl --namespace {self._api.namespace} delete lease {self._name}"
+        return self._store.delete_command
 
     def seconds_until_free(self) -> float:
         seen = self.seen
@@ -146,33 +143,24 @@ class Lease:
         return max(0, free_at - clock.now())
 
     async def follow(self) -> NoReturn:
-        selector = {"fieldSelector": f"metadata.name={self._name}"}
-        await self._api.follow(self._collection, selector, self._on_list, self._on_event, self._note_error)
+        await self._store.watch(self._note_answer, self._on_watched, self._note_error)
 
-    def _on_list(self, items: list[Object], version: str) -> None:
-        self._note_answer()
-        if self._is_news(version):
-            self._see(items[0] if items else None)
-
-    def _on_event(self, kind: str, item: Object) -> None:
-        if self._is_news(item["metadata"]["resourceVersion"]):
-            self._see(None if kind == "DELETED" else item)
+    def _on_watched(self, stored: StoredLease | None, revision: str) -> None:
+        if self._is_news(revision):
+            self._see(stored)
 
     def _is_news(self, version: str) -> bool:
         """The watch can lag behind the answers to this member's own calls."""
         return not version.isdigit() or int(version) > self._newest_version
 
-    def _see(self, item: Object | None) -> None:
+    def _see(self, item: StoredLease | None) -> None:
         before = self.seen
-        version = item["metadata"]["resourceVersion"] if item else None
+        version = item.version if item else None
         if before and before.version == version:
             return
-        spec = item.get("spec", {}) if item else {}
-        duration = spec.get("leaseDurationSeconds") or max(self.duration, before.duration if before else 0)
+        duration = (item and item.duration) or max(self.duration, before.duration if before else 0)
         record, is_unreadable = _read_record(item)
-        self.seen = ObservedLease(
-            version, spec.get("holderIdentity") or None, duration, record, clock.now(), is_unreadable
-        )
+        self.seen = ObservedLease(version, item.holder if item else None, duration, record, clock.now(), is_unreadable)
         self.last_record = record or self.last_record
         if version and version.isdigit():
             self._newest_version = int(version)
@@ -185,59 +173,52 @@ class Lease:
             self.error, self._reachable_since = None, clock.now()
             self._on_change()
 
-    def _note_error(self, error: ApiError) -> None:
+    def _note_error(self, error: StoreError) -> None:
         was_well, self.error = self.error is None, str(error)
         if was_well:
             self._on_change()
 
-    async def _call(self, method: str, body: Object | None = None) -> Object | None:
-        """None where the Lease is missing, or is not what the call took it for."""
-        path = self._collection if method == "POST" else f"{self._collection}/{self._name}"
+    async def _call(self, call: Callable[[float], Awaitable[StoredLease | None]]) -> StoredLease | None:
         # A holder must be left the time to ask for confirmation; nobody else is in such a hurry.
         share = RENEWAL_SHARE if clock.now() < self.held_until else _UNHURRIED_SHARE
         try:
-            item = await self._api.call(method, path, body, timeout=self.duration * share)
-        except ApiError as error:
-            if error.status != 409 and (error.status != 404 or method == "POST"):
-                self._note_error(error)
-                raise
-            item = None
+            item = await call(self.duration * share)
+        except StoreError as error:
+            self._note_error(error)
+            raise
         self._note_answer()
         return item
 
     async def read(self) -> ObservedLease:
         before = self.seen
-        self._see_reply(await self._call("GET"), before)
+        self._see_reply(await self._call(self._store.get), before)
         assert self.seen
         return self.seen
 
-    def _see_reply(self, item: Object | None, seen_when_sent: ObservedLease | None) -> None:
+    def _see_reply(self, item: StoredLease | None, seen_when_sent: ObservedLease | None) -> None:
         """A reply can be overtaken by a later one. One that was not counts even with a lower version, as after a
         restore of the API server."""
-        if self.seen is seen_when_sent or (item and self._is_news(item["metadata"]["resourceVersion"])):
+        if self.seen is seen_when_sent or (item and self._is_news(item.version)):
             self._see(item)
 
     async def hold(self, record: LeaseRecord, version: str | None) -> None:
-        """Takes or renews it; makes it where `version` is None. Raises `Conflict` or `ApiError`."""
+        """Takes or renews it; makes it where `version` is None. Raises `Conflict` or `StoreError`."""
         sent = clock.now()
-        now = rfc3339(clock.wall_time())
-        spec = {"holderIdentity": self.identity, "leaseDurationSeconds": math.ceil(self.duration), "renewTime": now}
         record = record.replace(leader=self.identity, lock_id=self._lock_id)
         record = record.replace(is_released=False, is_final=False, successor=None)
-        await self._write(spec if self.is_mine else spec | {"acquireTime": now}, record, version)
+        await self._write(self.identity, record, version)
         if self.is_mine:
             self.held_until = max(self.held_until, sent + self.duration * WRITING_SHARE)
 
     async def release(self, record: LeaseRecord, version: str) -> None:
         """Only once writes have stopped."""
         self.held_until = min(self.held_until, clock.now())
-        await self._write({"holderIdentity": ""}, record.replace(is_released=True), version)
+        await self._write(None, record.replace(is_released=True), version)
 
-    async def _write(self, spec: Object, record: LeaseRecord, version: str | None) -> None:
-        metadata = {"name": self._name, "annotations": {_ANNOTATION: record.model_dump_json()}}
-        body = {"metadata": metadata | ({"resourceVersion": version} if version else {}), "spec": spec}
+    async def _write(self, holder: str | None, record: LeaseRecord, version: str | None) -> None:
+        write = LeaseWrite(holder, self.duration, record.model_dump_json(), is_renewal=self.is_mine)
         before, self._unanswered = self.seen, {version}
-        item = await self._call("PATCH" if version else "POST", body)
+        item = await self._call(lambda timeout: self._store.compare_and_swap(version, write, timeout))
         self._unanswered = set()
         if not item:
             await self.read()
@@ -245,8 +226,8 @@ class Lease:
         self._see_reply(item, before)
 
 
-def _read_record(item: Object | None) -> tuple[LeaseRecord | None, bool]:
-    text = item and item["metadata"].get("annotations", {}).get(_ANNOTATION)
+def _read_record(item: StoredLease | None) -> tuple[LeaseRecord | None, bool]:
+    text = item and item.record
     try:
         record = LeaseRecord.model_validate_json(text) if text else None
     except ValidationError:

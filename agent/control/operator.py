@@ -2,7 +2,7 @@
 
 from pydantic import Field, ValidationError
 
-from agent.client import Client
+from agent.control.interfaces import Network
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets
 from agent.wire.base import Model
@@ -19,7 +19,7 @@ class OperatorsWord(Model):
 
 
 async def ask_operator(
-    client: Client, settings: Settings, secrets: Secrets, system_id: str | None, timeline: int
+    network: Network, settings: Settings, secrets: Secrets, system_id: str | None, timeline: int
 ) -> OperatorsWord:
     question = {
         "cluster": settings.cluster,
@@ -29,7 +29,7 @@ async def ask_operator(
         "timeLineID": timeline or None,
     }
     token = secrets.read("control_plane_token")
-    reply = await client.post_to_url(settings.control_plane, question, token=token, timeout=_CALL_SECONDS)
+    reply = await network.post_to_url(settings.control_plane, question, token=token, timeout=_CALL_SECONDS)
     try:
         return OperatorsWord.model_validate(reply.body)
     except ValidationError as error:

@@ -1,25 +1,9 @@
 """What the cluster tells its member. It is never stored: after a restart, all of it is asked again."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from agent.rules.replication import WalSource
 from agent.wire.status import Phase
-
-
-@dataclass(frozen=True)
-class WalSource:
-    """A member that WAL or a copy can be had from."""
-
-    name: str
-    address: str
-    endpoints: tuple[str, ...]
-    """Its PostgreSQL, in the order to try."""
-    timeline: int
-    session: str
-    is_synchronous: bool
-    lock_id: str | None = None
-    """Only of a primary."""
-    ips: tuple[str, ...] = field(default=(), compare=False)
-    """Where the first endpoint's name led when this session of its agent answered. DNS may still say otherwise."""
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,14 @@
 """The `parameters` and `pg_hba` in force: checked before use, with the last good ones kept to fall back on."""
 
 import logging
-import re
-import tempfile
-from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from pydantic import Field
 
-from agent.postgres.conf_text import assignments
+from agent.member.interfaces import StateStore
 from agent.postgres.config import UserConfig
-from agent.postgres.layout import Layout
-from agent.postgres.programs import Programs
-from agent.postgres.server_log import parse_lines
 from agent.settings.model import Settings
-from agent.system.children import Children, describe_exit
-from agent.system.files import Record
 from agent.wire.base import Model
-from agent.wire.errors import ConfigError, OperationalError
 
 log = logging.getLogger(__name__)
 
@@ -43,29 +33,9 @@ def _saved(config: UserConfig) -> _Saved:
     return _Saved(parameters=dict(config.parameters), pg_hba=tuple(config.pg_hba))
 
 
-async def check_parameters(
-    parameters: Mapping[str, str], layout: Layout, programs: Programs, children: Children
-) -> None:
-    """Has PostgreSQL itself judge them. Raises `ConfigError`, or `OperationalError` where it gave no verdict."""
-    if not parameters:
-        return
-    with tempfile.TemporaryDirectory(prefix="pgpod-", dir=layout.run.parent) as name:
-        file = Path(name, "postgresql.conf")
-        file.write_text(assignments(parameters), errors="surrogateescape")
-        layout.account.own_tree(Path(name))
-        finished = await children.run([programs / "postgres", "-C", "port", "-D", name], timeout=30)
-    if finished.code < 0:
-        raise OperationalError(f"postgres {describe_exit(finished.code)} while it checked the parameters")
-    if finished.code:
-        records = parse_lines(finished.output.split("\n"))
-        said = " ".join(record.message for record in records if "contains errors" not in record.message)
-        said = re.sub(r' in file "[^"]*" line \d+', "", said)
-        raise ConfigError(f"parameters: PostgreSQL {programs.major} says: {said}; correct or remove it")
-
-
 class LiveSettings:
-    def __init__(self, settings: Settings, layout: Layout) -> None:
-        self._good = Record(layout.state / "settings.json", _Good(), layout.account)
+    def __init__(self, settings: Settings, state: StateStore) -> None:
+        self._good = state.open("settings.json", _Good())
         self.config = user_config(settings)
         self.error: str | None = None
         self.reloads = 0

@@ -7,16 +7,14 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
-from agent.member import founding, rejoining, server_steps
-from agent.member.divergence import clashes, fork_passed, history_of
-from agent.member.plan import Data, Facts, Rule, Server, Step, plan
+from agent.member import rejoining, server_steps
 from agent.member.state import Member
-from agent.postgres import data_directory
 from agent.postgres.control_file import ClusterState
 from agent.postgres.timelines import History
+from agent.rules.divergence import clashes, fork_passed, history_of
+from agent.rules.plan import Data, Facts, Rule, Server, Step, plan
 from agent.system import clock
-from agent.system.waiting import Backoff, explain, finish_in_thread, wait_for_event
-from agent.system.watchdog import Watchdog
+from agent.system.waiting import Backoff, explain, wait_for_event
 from agent.wire.errors import OperationalError
 from agent.wire.peer import Report
 from agent.wire.status import Phase, Role
@@ -44,7 +42,8 @@ class Loop:
         self._join = join
         self._until_bootstrapped = until_bootstrapped
         self._woken = asyncio.Event()
-        self._watchdog = Watchdog(member.children, member.layout.pgdata, member.changed.notify)
+        self._watchdog = member.host.watchdog
+        self._watchdog.exited.listen(member.changed.notify)
         self._step: Step | None = None
         self._task: asyncio.Task[None] | None = None
         self._copying_from: object = None
@@ -123,7 +122,7 @@ class Loop:
         return Facts(
             data=self._data(),
             server=self._server(),
-            owes_promotion=is_short_of_its_timeline or data_directory.is_standby(member.layout.pgdata),
+            owes_promotion=is_short_of_its_timeline or member.data.is_standby(),
             was_stopped_cleanly=control is not None and control.state in _CLEAN,
             may_start=member.guidance.may_start and not (member.is_terminating and member.intent.role is Role.REPLICA),
             may_write=member.has_consent,
@@ -135,7 +134,7 @@ class Loop:
 
     def _server(self) -> Server:
         member = self._member
-        if not member.postmaster.child:
+        if not member.postmaster.process:
             return Server.DOWN
         if member.started_as is Role.PRIMARY and member.postmaster.is_alive and not member.intent.wants_writes:
             return Server.PRIMARY
@@ -148,10 +147,10 @@ class Loop:
     def _data(self) -> Data:
         member = self._member
         intent, primary, place = member.intent, member.primary_report, member.observer.position
-        if not member.postmaster.child:
-            if data_directory.is_moving(member.layout):
+        if not member.postmaster.process:
+            if member.data.is_moving():
                 return Data.MOVING
-            if not data_directory.entries(member.layout.pgdata) and not intent.is_rewinding:
+            if member.data.is_empty() and not intent.is_rewinding:
                 return Data.EMPTY
         if intent.is_rewinding:
             return Data.BEYOND_REPAIR
@@ -166,7 +165,7 @@ class Loop:
             member.beyond_repair = "it took writes apart from the cluster"
         elif clashes(place.history, intent.lineage, primary):
             member.beyond_repair = f"two promotions made different timelines of one number ({place.history.timeline})"
-        elif is_past_fork and self._server() is Server.RECOVERING and member.has_asked_for_wal:
+        elif is_past_fork and self._server() is Server.RECOVERING and member.postmaster.has_asked_for_wal:
             member.beyond_repair = "it needs WAL of an abandoned timeline to become consistent"
         elif self._may_hold_lost_changes(place.history, primary):
             member.beyond_repair = "it has lost WAL, and its files may hold changes that the primary never had"
@@ -277,7 +276,7 @@ class Loop:
             is_for_rewind = facts.data is Data.DIVERGED and facts.server is Server.STANDBY and not facts.is_stopping
             return server_steps.stop(member, is_for_rewind=is_for_rewind)
         if rule.step is Step.FINISH_MOVING:
-            return finish_in_thread(lambda: data_directory.finish_moving(member.layout))
+            return member.host.provisioner.finish_moving()
         if rule.step in (Step.CLONE, Step.REWIND):
             return (rejoining.clone if rule.step is Step.CLONE else rejoining.rewind)(member, self._join)
         if rule.step is Step.START_PRIMARY:
@@ -285,7 +284,7 @@ class Loop:
         return {
             Step.FIND_WAL_END: server_steps.find_wal_end,
             Step.SET_ASIDE: rejoining.set_aside,
-            Step.FOUND: founding.found,
+            Step.FOUND: rejoining.found,
             Step.START_STANDBY: server_steps.start_standby,
             Step.PROMOTE: server_steps.promote,
         }[rule.step](member)

@@ -1,16 +1,13 @@
 """What the data directory and the running server are, as last seen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from agent.postgres import wal_directory
-from agent.postgres.control_file import ClusterState, ControlFile, read_control_file
-from agent.postgres.data_directory import is_standby
-from agent.postgres.layout import Layout
-from agent.postgres.postmaster import Postmaster
-from agent.postgres.sample import PATIENCE_SECONDS, Sample, Sampler
-from agent.postgres.session import TOO_MANY_CONNECTIONS, Session, SqlError
+from agent.member.interfaces import Database, DataDirectory, Postmaster
+from agent.postgres.control_file import ClusterState, ControlFile
+from agent.postgres.sample import Sample
+from agent.postgres.session import TOO_MANY_CONNECTIONS, SqlError
 from agent.postgres.timelines import History
 from agent.postgres.wal_end import WalEnd
 from agent.system import clock
@@ -18,12 +15,6 @@ from agent.system import clock
 # Its role may not log in, or finds no database to use.
 _NOT_ADMITTED = ("28000", "3D000", "42501", "55000")
 _DEFAULT_SEGMENT_SIZE = 16 << 20
-_REPLAY_STATE = """
-select bool_or(backend_type = 'startup' and wait_event = 'RecoveryRetrieveRetryInterval') as is_idle,
-       current_setting('primary_conninfo') = ''
-         and not bool_or(backend_type = 'walreceiver' and pid <> %s) as is_detached
-from pg_stat_activity
-"""
 # A record that was received in part is never replayed; this long without progress tells that from a slow replay.
 _TORN_RECORD_SECONDS = 1
 
@@ -38,11 +29,12 @@ class WalPosition:
 
 
 class PostgresObserver:
-    def __init__(self, layout: Layout, postmaster: Postmaster, session: Session, ring: Callable[[], None]) -> None:
-        self._layout = layout
+    def __init__(
+        self, data: DataDirectory, postmaster: Postmaster, database: Database, ring: Callable[[], None]
+    ) -> None:
+        self._data = data
         self._postmaster = postmaster
-        self._session = session
-        self._sampler = Sampler(session)
+        self._database = database
         self._ring = ring
         self._history = History(0)
         self._seen_place: WalPosition | None = None
@@ -89,7 +81,7 @@ class PostgresObserver:
         return self.is_out_of_connections or (is_about_the_agent and self.was_primary)
 
     def has_wal_beyond(self, position: int) -> bool:
-        return wal_directory.holds_wal_beyond(self._layout.wal, position, self.segment_size)
+        return self._data.has_wal_beyond(position, self.segment_size)
 
     @property
     def is_primary(self) -> bool:
@@ -100,11 +92,11 @@ class PostgresObserver:
         return self.sample is not None and self.sample.is_streaming
 
     def read_control(self) -> ControlFile | None:
-        self.control = read_control_file(self._layout.pgdata)
+        self.control = self._data.read_control()
         return self.control
 
     def forget_server(self) -> None:
-        self._sampler.close()
+        self._database.close()
         self.sample = self.error = None
         self.has_no_receiver, self.killed_receiver = False, 0
         self.was_primary = False
@@ -122,7 +114,7 @@ class PostgresObserver:
 
     @property
     def is_wal_end_due(self) -> bool:
-        return not self._postmaster.child and self.control not in (None, self._wal_end_found_for)
+        return not self._postmaster.process and self.control not in (None, self._wal_end_found_for)
 
     def note_wal_end(self, control: ControlFile, end: WalEnd | None) -> None:
         """`end` is None where it is not looked for, or cannot be."""
@@ -148,13 +140,13 @@ class PostgresObserver:
     async def refresh(self) -> Sample | None:
         """A sample taken after the call; None if the server is down or does not answer."""
         before = self.sample
-        child = self._postmaster.child
+        child = self._postmaster.process
         try:
-            sample = await self._sampler.take() if self._postmaster.is_ready else None
+            sample = await self._database.sample() if self._postmaster.is_ready else None
             self.error = None
         except SqlError as error:
             sample, self.error = None, error
-        if self._postmaster.child is not child or self._postmaster.is_stopping:
+        if self._postmaster.process is not child or self._postmaster.is_stopping:
             sample = None
         if sample is not self.sample:
             self.sample = sample
@@ -179,12 +171,12 @@ class PostgresObserver:
         if last and not timeline and (last.replayed, last.position) == (sample.replayed, sample.position):
             return
         if not timeline and (control := self.read_control()):
-            timeline = wal_directory.timeline_at(self._layout.wal, control, sample.position)
+            timeline = self._data.timeline_at(control, sample.position)
         self._seen_place = WalPosition(self._history_of(timeline), sample.replayed, sample.position)
 
     def _history_of(self, timeline: int) -> History:
         if self._history.timeline != timeline or (timeline > 1 and not self._history.forks):
-            self._history = wal_directory.read_history(self._layout.wal, timeline)
+            self._history = self._data.history(timeline)
         return self._history
 
     @property
@@ -206,27 +198,23 @@ class PostgresObserver:
     @property
     def has_shut_down_as_primary(self) -> bool:
         control = self.read_control()
-        return bool(control and control.state is ClusterState.SHUT_DOWN and not is_standby(self._layout.pgdata))
-
-    async def query(self, statement: str, parameters: Sequence[Any] | None = None) -> list[dict[str, Any]]:
-        """On the connection that is kept for looking, which is there even when every other slot is taken."""
-        return await self._session.query(statement, parameters, timeout=PATIENCE_SECONDS)
+        return bool(control and control.state is ClusterState.SHUT_DOWN and not self._data.is_standby())
 
     async def has_replayed_everything(self) -> bool:
         """Whether a detached standby is at the end of its own WAL. Until then it may report far less than it has."""
         self.has_no_receiver = False
         try:
-            (row,) = await self.query(_REPLAY_STATE, [self.killed_receiver])
+            state = await self._database.replay_state(self.killed_receiver)
         except SqlError:
             return False
         sample = await self.refresh()
         is_receiving = sample and sample.is_streaming and not self.killed_receiver
-        self.has_no_receiver = bool(row["is_detached"] and sample and not sample.is_primary and not is_receiving)
+        self.has_no_receiver = bool(state.is_detached and sample and not sample.is_primary and not is_receiving)
         if not sample or not self.has_no_receiver or self.killed_receiver:
             return False
         end = sample.configured_at, sample.replayed, sample.position
         is_whole = sample.replayed == sample.position or sample.taken_at - self.moved_at > _TORN_RECORD_SECONDS
-        if row["is_idle"] and is_whole:
+        if state.is_idle and is_whole:
             self._end_of_wal = end
         # Replay wakes to look for more, and finding none changes nothing.
         return end == self._end_of_wal

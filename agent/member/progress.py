@@ -4,14 +4,12 @@ A stall is only reported. A hang is a stall that load cannot explain, and may co
 """
 
 import logging
-import signal
 from dataclasses import dataclass
 
 from agent.member.state import Member
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
 from agent.system import clock
-from agent.system.processes import context_switches, is_stopped, server_processes, signal_all
 from agent.wire.lsn import parse_lsn
 
 log = logging.getLogger(__name__)
@@ -23,14 +21,6 @@ _RECEIVER_RESTART_SECONDS = 30
 _LEAST_HANG_SECONDS = 30
 _LEASE_PERIODS_OF_A_HANG = 3
 _WRITER = "walwriter"
-_ACTIVITY = """
-select json_agg(json_build_array(pid, backend_type)) filter (
-         where backend_type in ('walwriter', 'checkpointer', 'background writer', 'walsender')) as processes,
-       count(*) filter (where lower(wait_event) in ('walwrite', 'walsync', 'walinitwrite', 'walinitsync')) as flushing,
-       count(*) filter (where wait_event = 'SyncRep') as unconfirmed,
-       min(wait_event) filter (where backend_type = 'startup') as replay_wait
-from pg_stat_get_activity(null)
-"""
 
 
 @dataclass(frozen=True)
@@ -99,9 +89,8 @@ class ProgressMonitor:
         self.is_receiver_stalled = False
         should_open = member.intent.wants_writes and member.has_consent and member.observer.control is not None
         should_move = should_open and not member.is_disk_full and not member.observer.is_wal_end_due
-        processes = server_processes(member.layout.pgdata) if should_move else {}
-        working = [pid for pid, title in processes.items() if ": startup" in title or ": checkpointer" in title]
-        waited = self._start.seconds((member.postmaster.child, context_switches(working)), should_move=should_move)
+        work = member.postmaster.recovery_work() if should_move else 0
+        waited = self._start.seconds((member.postmaster.process, work), should_move=should_move)
         stall = Stall(f"PostgreSQL has made no progress towards opening for {waited:.0f}s; check the volume", True)
         self._conclude(stall if waited >= self._hang_seconds else None)
 
@@ -119,18 +108,18 @@ class ProgressMonitor:
         member = self._member
         self.is_receiver_stalled = False
         if not member.observer.read_control():
-            return Stall(f"{member.layout.pgdata}/global/pg_control is gone from under the running server", True)
-        (activity,) = await member.observer.query(_ACTIVITY)
-        stopped = {pid: kind for pid, kind in activity["processes"] or () if is_stopped(pid)}
+            return Stall(f"{member.data.path}/global/pg_control is gone from under the running server", True)
+        activity = await member.database.activity()
+        stopped = {pid: kind for pid, kind in activity.processes.items() if member.postmaster.is_process_stopped(pid)}
         senders = [sender for sender in sample.senders if sender["syncState"] in ("sync", "quorum")]
         synchronous = member.guidance.synchronous_replicas
         flushed = sorted((parse_lsn(sender["flushLsn"] or "0/0") for sender in senders), reverse=True)
-        is_confirmable = bool(activity["unconfirmed"]) and 0 < synchronous <= len(senders)
+        is_confirmable = activity.waits_for_replicas and 0 < synchronous <= len(senders)
         return judge_primary(
             list(stopped.values()),
             sum(sender["pid"] not in stopped for sender in senders),
             synchronous,
-            self._flush.seconds(sample.replayed, should_move=bool(activity["flushing"])),
+            self._flush.seconds(sample.replayed, should_move=activity.waits_for_disk),
             self._confirmation.seconds(flushed[synchronous - 1 : synchronous], should_move=is_confirmable),
             self._hang_seconds,
         )
@@ -149,7 +138,7 @@ class ProgressMonitor:
         unreplayed = self._replay.seconds(sample.replayed, should_move=has_backlog)
         if unreplayed < _REPLAY_STALL_SECONDS:
             return None
-        wait = (await member.observer.query(_ACTIVITY))[0]["replay_wait"]
+        wait = (await member.database.activity()).replay_wait_event
         # A delay is wanted, and replay that waits for more WAL has only part of a record.
         if wait in ("RecoveryApplyDelay", "RecoveryWalStream", "RecoveryRetrieveRetryInterval") and (
             wait == "RecoveryApplyDelay" or not primary or primary.replayed <= sample.position
@@ -160,8 +149,6 @@ class ProgressMonitor:
     def _restart_receiver(self) -> None:
         """PostgreSQL starts another. Its own timeout is run by the very process that hangs."""
         log.warning("ending the WAL receiver, so that a new one connects")
-        titles = server_processes(self._member.layout.pgdata)
-        receivers = [pid for pid, title in titles.items() if ": walreceiver" in title]
-        signal_all(receivers, signal.SIGTERM)
-        signal_all(receivers, signal.SIGCONT)
+        for pid in self._member.postmaster.wal_receivers():
+            self._member.postmaster.terminate_process(pid)
         self._receipt.seconds(None, should_move=False)

@@ -5,14 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from agent.member.replay import free_replay
-from agent.member.reserve import spend_reserve
 from agent.member.state import Member
-from agent.postgres import own_configuration, tablespaces, wal_directory, wal_end
-from agent.postgres.data_directory import mark_as_standby
 from agent.postgres.postmaster import ShutdownTimeouts
 from agent.postgres.session import SqlError
 from agent.system import clock
-from agent.system.waiting import finish_in_thread, poll
+from agent.system.waiting import poll
 from agent.wire.errors import OperationalError
 from agent.wire.status import Phase, Role
 
@@ -31,13 +28,13 @@ async def find_wal_end(member: Member) -> None:
     end = None
     # A replica that is no candidate confirms no commit, and may hold hours of WAL that it is not to replay yet.
     if member.settings.candidate or member.intent.role is not Role.REPLICA:
-        end = await wal_end.find_wal_end(member.layout, control, member.programs, member.children)
+        end = await member.data.find_wal_end(control)
     member.observer.note_wal_end(control, end)
 
 
 async def start_primary(member: Member, may_start: Callable[[], Awaitable[bool]]) -> None:
     if not member.observer.read_control():
-        raise OperationalError(f"{member.layout.pgdata}/global/pg_control is missing or damaged; promote a replica")
+        raise OperationalError(f"{member.data.path}/global/pg_control is missing or damaged; promote a replica")
     if not member.observer.is_wal_end_due and await may_start():
         member.limit_overrides = {}
         await _start(member, Role.PRIMARY)
@@ -47,11 +44,9 @@ async def start_standby(member: Member) -> None:
     await member.archive.secure_backlog()
     control = member.observer.read_control()
     if not control:
-        raise OperationalError(f"{member.layout.pgdata}/global/pg_control is missing or damaged; run `pgpod reinit`")
-    await finish_in_thread(lambda: own_configuration.put_back(member.layout))
-    await finish_in_thread(lambda: mark_as_standby(member.layout, member.layout.pgdata))
-    await finish_in_thread(lambda: wal_directory.forget_unentered_timelines(member.layout.wal, control))
-    configured = member.config.configured_limits(member.live.config)
+        raise OperationalError(f"{member.data.path}/global/pg_control is missing or damaged; run `pgpod reinit`")
+    await member.data.prepare_standby(control)
+    configured = member.host.config.configured_limits(member.live.config)
     # The files may hide a lower value in an include, so after a failed start all are pinned.
     member.limit_overrides = {
         name: max(needed, configured[name])
@@ -64,15 +59,17 @@ async def start_standby(member: Member) -> None:
 async def _start(member: Member, role: Role) -> None:
     if not member.activity or member.activity[0] not in (Phase.DEMOTING, Phase.RESTARTING, Phase.PROMOTING):
         member.announce(Phase.STARTING, f"PostgreSQL is starting as a {role}, and recovers first if it must")
-    await finish_in_thread(lambda: tablespaces.check_present(member.layout.pgdata, "PostgreSQL is not started"))
-    await finish_in_thread(member.postmaster.prepare_start)
-    spend_reserve(member)
+    if problem := await member.data.missing_tablespace():
+        raise OperationalError(f"PostgreSQL is not started: {problem}")
+    await member.postmaster.prepare_launch()
+    if member.is_disk_full and not member.archive.status().pending_segments:
+        member.data.release_reserve()
     if role is Role.PRIMARY and not member.has_consent:
         return
     member.render()
     member.wants_restart = False
     member.live.note_launch()
-    member.postmaster.start(member.config.file, member.limit_overrides)
+    member.postmaster.launch(member.limit_overrides)
     member.note_start(role)
 
 
@@ -82,7 +79,7 @@ async def stop(member: Member, *, is_for_rewind: bool) -> None:
     if is_for_rewind:
         # After a restartpoint, the shutdown records how far replay came; pg_rewind goes by that.
         with suppress(SqlError):
-            await member.sql.query("checkpoint", timeout=_SHUTDOWN_SECONDS)
+            await member.database.checkpoint(_SHUTDOWN_SECONDS)
     await postmaster.stop(_patience(member), on_clean=member.changed.notify)
     if has_crashed:
         _note_crash(member)
@@ -90,7 +87,6 @@ async def stop(member: Member, *, is_for_rewind: bool) -> None:
         member.crashes_in_a_row = member.failed_starts = 0
     postmaster.forget()
     member.started_as = None
-    member.sql.close()
     member.observer.forget_server()
 
 
@@ -125,7 +121,7 @@ def _note_crash(member: Member) -> None:
         member.crashes_in_a_row = member.failed_starts = 0
     member.crashes_in_a_row += 1
     member.note_failed_start()
-    has_refused_to_start = not postmaster.was_ready and postmaster.child and postmaster.child.code == 1
+    has_refused_to_start = postmaster.has_refused_to_start
     if has_refused_to_start and not member.is_disk_full and member.live.fall_back(end, to_last_start=True):
         return
     if member.crashes_in_a_row > 2 or has_refused_to_start or member.is_disk_full:
@@ -136,26 +132,22 @@ def _note_crash(member: Member) -> None:
 async def promote(member: Member) -> None:
     member.announce(Phase.PROMOTING, "PostgreSQL is ending recovery")
     observer, postmaster = member.observer, member.postmaster
-    try:
-        await finish_in_thread(lambda: tablespaces.check_present(member.layout.pgdata, "it is not promoted"))
-    except OperationalError:
+    if problem := await member.data.missing_tablespace():
         # A member whose server is down is no candidate, so another gets its turn.
         postmaster.begin_stop()
-        raise
+        raise OperationalError(f"it is not promoted: {problem}")
     if not observer.sample:
         await observer.refresh()
     place = observer.position
     assert place
-    await finish_in_thread(
-        lambda: wal_directory.fill_history_gaps(member.layout, place.history, member.intent.led_timeline)
-    )
+    await member.data.prepare_promotion(place.history, member.intent.led_timeline)
     if not member.has_consent:
         return
     if member.guidance.synchronous_replicas:
         member.configure()
     member.started_as = Role.PRIMARY
     try:
-        await finish_in_thread(postmaster.promote)
+        await postmaster.request_promotion()
     except OSError:
         # It counts as a primary by now, and so would never be told to promote again.
         postmaster.begin_stop()
@@ -166,7 +158,7 @@ async def promote(member: Member) -> None:
     async def is_over() -> bool:
         nonlocal next_nudge
         sample = await observer.refresh()
-        has_ended = not (member.layout.pgdata / "standby.signal").exists()
+        has_ended = not member.data.is_standby()
         if not has_ended and clock.now() > next_nudge:
             await free_replay(member)
             postmaster.wake_replay()

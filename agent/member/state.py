@@ -1,54 +1,31 @@
 """The member as the rest of the agent sees it: give it an intent and guidance, and read what it is doing."""
 
-import asyncio
 import dataclasses
-import hashlib
 import logging
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
-from agent.archive.service import Archive, ArchiveView
-from agent.member.divergence import history_of
+from agent.archive.view import ArchiveView
 from agent.member.guidance import Guidance
-from agent.member.intent import Intent
+from agent.member.interfaces import Host, StateStore, StoredRecord
 from agent.member.live_settings import LiveSettings
 from agent.member.observer import PostgresObserver
 from agent.member.warnings import Warnings
-from agent.postgres.config import Configuration, synchronous_standby_names
-from agent.postgres.data_directory import is_standby
-from agent.postgres.layout import Layout
-from agent.postgres.locations import tablespace_links
-from agent.postgres.postmaster import Postmaster
-from agent.postgres.programs import Programs
-from agent.postgres.server_log import ServerRecord
-from agent.postgres.session import Session, settings_databases
+from agent.rules.divergence import history_of
+from agent.rules.intent import Intent
+from agent.rules.replication import ReplicationSettings, slot_name
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets
 from agent.system import clock, randomness
-from agent.system.children import Children
-from agent.system.files import Record, free_bytes
-from agent.system.lock import lock_id
-from agent.system.tls import Certificates
 from agent.system.waiting import Notifier
 from agent.wire.peer import Report
 from agent.wire.status import Phase, Role
 
 log = logging.getLogger(__name__)
-SLOT_PREFIX = "pgpod_"
-_FULL_BELOW_BYTES = 1 << 20
 _RECORD_SECONDS = 10
 _WATCHDOG_MARGIN = 0.2
 _KILLING_SECONDS = 0.2
-
-
-def slot_name(member_name: str) -> str:
-    """Slots allow fewer letters than members do, so any name that loses something gets a hash as well."""
-    plain = SLOT_PREFIX + re.sub(r"[^a-z0-9]", "_", member_name.lower())
-    if re.fullmatch(r"[a-z0-9-]{1,57}", member_name):
-        return plain
-    return f"{plain[:54]}_{hashlib.sha256(member_name.encode()).hexdigest()[:8]}"
 
 
 def new_mark() -> str:
@@ -56,42 +33,33 @@ def new_mark() -> str:
     return f"{clock.wall_time_ns():x}-{randomness.hex_id(8)}"
 
 
-def stored_intent(layout: Layout) -> Record[Intent]:
-    return Record(layout.state / "intent.json", Intent(), layout.account)
+def stored_intent(state: StateStore) -> StoredRecord[Intent]:
+    return state.open("intent.json", Intent())
 
 
 class Member:
-    def __init__(
-        self,
-        settings: Settings,
-        layout: Layout,
-        programs: Programs,
-        children: Children,
-        secrets: Secrets,
-        certificates: Certificates,
-    ) -> None:
+    def __init__(self, settings: Settings, secrets: Secrets, host: Host) -> None:
         self.settings = settings
-        self.layout = layout
-        self.programs = programs
-        self.children = children
         self.secrets = secrets
-        self.certificates = certificates
+        self.host = host
+        self.data = host.data
+        self.database = host.database
         self.session = randomness.hex_id()
-        self.lock_id = lock_id(layout.state)
+        self.lock_id = host.state.lock_id
         self.changed = Notifier()
         self.deadline_moved = Notifier()
         self.server_spoke = Notifier()
         """Rung by log records that say replication or recovery has changed."""
-        self._intent = stored_intent(layout)
+        self._intent = stored_intent(host.state)
         self.guidance = Guidance(synchronous_replicas=settings.synchronous_replicas)
         self.warnings = Warnings()
-        self.live = LiveSettings(settings, layout)
-        self.config = Configuration(settings, layout)
-        self.postmaster = Postmaster(layout.pgdata, programs, children, self.changed.notify, self._on_record)
-        self.sql = self.new_session()
-        self.observer = PostgresObserver(layout, self.postmaster, self.new_session(), self.changed.notify)
-        self.archive = Archive(settings, layout, programs, children, self._archive_view, self.changed)
-        self.archive.on_parameters_changed = self.configure
+        self.live = LiveSettings(settings, host.state)
+        self.postmaster = host.postmaster
+        self.postmaster.changed.listen(self.changed.notify)
+        self.postmaster.logged.listen(self.server_spoke.notify)
+        self.observer = PostgresObserver(host.data, host.postmaster, host.database, self.changed.notify)
+        self.archive = host.open_archive(self._archive_view, self.changed)
+        self.archive.parameters_changed.listen(self.configure)
         self.warnings.add_source(self.archive.warnings)
 
         self.primary_report: Report | None = None
@@ -107,7 +75,6 @@ class Member:
         self.beyond_repair: str | None = None
         """Why the data must be cloned again."""
         self.has_caught_up = False
-        self.has_asked_for_wal = False
         self.wants_restart = False
         self.is_terminating = False
         """A signal has come. The server may still run, until its role is handed over."""
@@ -127,12 +94,6 @@ class Member:
         self.pending_agent_restart: list[str] = []
         """Edited settings that wait for a restart of the pod."""
         self.size_bytes = 0
-
-    def new_session(self) -> Session:
-        settings = self.settings
-        return Session(
-            self.layout.run, settings.pgport, settings.postgres_user, other_databases=settings_databases(settings)
-        )
 
     @property
     def intent(self) -> Intent:
@@ -202,21 +163,18 @@ class Member:
 
     @property
     def is_disk_full(self) -> bool:
-        """PostgreSQL needs room for a new segment and a little more, and replay needs room in every tablespace."""
-        layout = self.layout
-        try:
-            if free_bytes(layout.wal if self.observer.control else layout.state) < 2 * self.observer.segment_size:
-                return True
-            tablespaces = tablespace_links(layout.pgdata) if self.intent.role is Role.REPLICA else []
-            return any(free_bytes(place) < _FULL_BELOW_BYTES for place in (layout.state, *tablespaces))
-        except OSError:
-            return False
+        observer = self.observer
+        is_replica = self.intent.role is Role.REPLICA
+        return self.data.is_full(observer.segment_size, has_data=observer.control is not None, is_replica=is_replica)
+
+    def show_progress(self, progress: float) -> None:
+        self.progress = progress
 
     def describe(self) -> tuple[Phase, str | None]:
         """The phase and its reason, as far as they are known without asking the server."""
         if self.is_terminating:
             return Phase.STOPPING, "the agent was told to stop"
-        if self.intent.is_fenced and not self.postmaster.child:
+        if self.intent.is_fenced and not self.postmaster.process:
             return Phase.FENCED, "PostgreSQL is kept down; `pgpod unfence` lets it run again"
         if self.failure and self.is_disk_full:
             return (
@@ -233,37 +191,35 @@ class Member:
         return waiting or (Phase.STARTING, "PostgreSQL is about to start")
 
     def configure(self) -> None:
-        loop = asyncio.get_running_loop()
-        if self.render(lambda: loop.call_soon_threadsafe(self.postmaster.reload)):
+        if self.render(self.postmaster.reload):
             self.postmaster.reload()
 
     def render(self, reload: Callable[[], object] | None = None) -> bool:
-        self.config.write_credentials(self.secrets.read("replication_password"), self.certificates.pems)
-        return self.config.render(self.live.config, self.role_parameters(), self.certificates.pems, reload)
+        return self.host.config.write(self.live.config, *self.role_parameters(), reload)
 
-    def role_parameters(self) -> dict[str, str]:
-        guidance, settings = self.guidance, self.settings
-        parameters = self.archive.parameters().copy()
-        if guidance.synchronous_replicas:
-            # A standby carries it too, so that it is in force from the first commit after a promotion.
-            names = synchronous_standby_names(guidance.synchronous_replicas, guidance.voters)
-            parameters["synchronous_standby_names"] = names
+    def role_parameters(self) -> tuple[ReplicationSettings, dict[str, str]]:
+        guidance, name = self.guidance, self.settings.name
+        wanted = ReplicationSettings(
+            guidance.synchronous_replicas, guidance.voters if guidance.synchronous_replicas else ()
+        )
         if self.intent.role is not Role.REPLICA:
-            return parameters
+            return wanted, self.archive.parameters()
         if source := guidance.donor if guidance.is_detached else guidance.upstream:
-            # A standby reports its own end as flushed, even past a fork, and would confirm commits it never got.
             is_unproven = source.is_synchronous and self.observer.timeline < source.timeline
-            name = f"(older timeline) {settings.name}" if is_unproven else settings.name
-            parameters["primary_conninfo"] = self.config.conninfo(source.endpoints, name, source.ips)
-            parameters["primary_slot_name"] = "" if guidance.is_detached else slot_name(settings.name)
-        if guidance.is_detached or clock.now() < self.hurry_until:
-            parameters["wal_retrieve_retry_interval"] = "100ms"
-        if guidance.is_detached and "restore_command" in parameters:
-            # On a busy machine even a refusal takes so long that replay is never seen at rest.
-            parameters["restore_command"] = ""
-        if self.must_replay_everything:
-            parameters["recovery_min_apply_delay"] = "0"
-        return parameters
+            wanted = dataclasses.replace(
+                wanted,
+                endpoints=source.endpoints,
+                ips=source.ips,
+                application_name=f"(older timeline) {name}" if is_unproven else name,
+                slot="" if guidance.is_detached else slot_name(name),
+            )
+        wanted = dataclasses.replace(
+            wanted,
+            retries_quickly=guidance.is_detached or clock.now() < self.hurry_until,
+            ignores_archive=guidance.is_detached,
+            ignores_apply_delay=self.must_replay_everything,
+        )
+        return wanted, self.archive.parameters()
 
     @property
     def must_replay_everything(self) -> bool:
@@ -277,9 +233,9 @@ class Member:
     @property
     def has_left_recovery_unasked(self) -> bool:
         """PostgreSQL removes standby.signal before its new timeline shows anywhere."""
-        if self.started_as is not Role.REPLICA or not self.postmaster.child:
+        if self.started_as is not Role.REPLICA or not self.postmaster.process:
             return False
-        return self.observer.was_primary or (self.observer.control is not None and not is_standby(self.layout.pgdata))
+        return self.observer.was_primary or (self.observer.control is not None and not self.data.is_standby())
 
     def note_failed_start(self) -> None:
         self.failed_starts = 0 if self.is_disk_full else self.failed_starts + 1
@@ -297,12 +253,6 @@ class Member:
         self.started_as = role
         if role is Role.PRIMARY:
             self.observer.wal_end = None
-        self.has_asked_for_wal = False
-
-    def _on_record(self, record: ServerRecord) -> None:
-        self.has_asked_for_wal |= record.backend == "walreceiver"
-        if record.backend in ("postmaster", "startup", "walreceiver"):
-            self.server_spoke.notify()
 
     def _archive_view(self) -> ArchiveView:
         postmaster, primary, place = self.postmaster, self.primary_report, self.observer.position

@@ -3,17 +3,11 @@
 import asyncio
 from contextlib import suppress
 
-from agent.member.inspection import Inspection
-from agent.member.reserve import keep_reserve
 from agent.member.state import Member
-from agent.postgres import foreign_files, locations, tablespaces
 from agent.postgres.passwords import make_verifier, matches
-from agent.postgres.roles import keep_password, keep_roles, own_roles_version
 from agent.postgres.session import USUAL_DATABASE, SqlError
-from agent.system.files import Record
 from agent.system.waiting import PeriodicTask
 from agent.wire.base import Model
-from agent.wire.errors import OperationalError
 from agent.wire.join import JoinReply
 from agent.wire.peer import Report
 
@@ -33,9 +27,8 @@ class _Seen(Model):
 class Upkeep:
     def __init__(self, member: Member) -> None:
         self._member = member
-        self._passwords = Record(member.layout.state / "passwords.json", _Seen(), member.layout.account)
+        self._passwords = member.host.state.open("passwords.json", _Seen())
         self._turn = asyncio.Lock()
-        self.inspection = Inspection(member)
         self._granted_in = USUAL_DATABASE
         self.task = PeriodicTask("keeping roles", self._keep, _INTERVAL_SECONDS)
         self.watching = PeriodicTask("watching the agent's roles", self._watch_roles, _WATCH_SECONDS)
@@ -44,12 +37,12 @@ class Upkeep:
 
     def _circumstances(self) -> object:
         member = self._member
-        return member.observer.is_primary and member.postmaster.child
+        return member.observer.is_primary and member.postmaster.process
 
     async def _watch_roles(self) -> None:
         # The status already says why the server does not answer.
         with suppress(SqlError):
-            if self._member.observer.is_primary and await own_roles_version(self._member.sql) != self._roles_version:
+            if self._member.observer.is_primary and await self._member.database.roles_version() != self._roles_version:
                 self.task.wake()
 
     async def _keep(self) -> None:
@@ -60,12 +53,13 @@ class Upkeep:
             self._passwords.save(_Seen(superuser=make_verifier(password) if password else ""))
         if not member.observer.is_primary:
             return
-        await asyncio.to_thread(keep_reserve, member)
+        if member.settings.archives:
+            await member.data.keep_reserve(member.observer.segment_size)
         if self._owes_checkpoint():
             await asyncio.sleep(_BREATH_SECONDS)
         await self.prepare_for_replicas()
         if password and not matches(password, self._passwords.value.superuser):
-            await keep_password(member.sql, member.settings.postgres_user, password)
+            await member.database.set_superuser_password(password)
             self._passwords.save(_Seen(superuser=make_verifier(password)))
 
     def _owes_checkpoint(self) -> bool:
@@ -74,16 +68,7 @@ class Upkeep:
 
     async def reply_to_joiner(self, report: Report) -> JoinReply:
         """Refuses where the copy would fail, since a rewind that fails half-way ruins the other member's data."""
-        member = self._member
-        layout = member.layout
-        await asyncio.to_thread(tablespaces.check_present, layout.pgdata, f"{member.settings.name} cannot be copied")
-        await asyncio.to_thread(locations.remove_closed_lost_and_found, layout)
-        if closed := await asyncio.to_thread(foreign_files.unreadable, layout):
-            raise OperationalError(
-                f"PostgreSQL on {member.settings.name} may not read {closed[0]}, so it cannot be copied; "
-                "move that out of PGDATA, or change its owner"
-            )
-        links = await asyncio.to_thread(foreign_files.links, layout.pgdata)
+        links = await self._member.data.prepare_to_be_copied()
         return JoinReply(**dict(report), database=self._granted_in, links=links, always_has_closing_rule=False)
 
     async def prepare_for_replicas(self) -> None:
@@ -91,15 +76,8 @@ class Upkeep:
         member = self._member
         async with self._turn:
             if member.observer.is_primary:
-                version = await own_roles_version(member.sql)
-                await keep_roles(member.sql, member.settings, member.secrets)
+                version = await member.database.roles_version()
+                self._granted_in = await member.database.keep_roles()
                 self._roles_version = version
-                self._granted_in = member.sql.database
             if member.observer.is_primary and self._owes_checkpoint():
-                session = member.new_session()
-                try:
-                    await session.query("checkpoint", timeout=_CHECKPOINT_SECONDS)
-                    if member.settings.archives:
-                        await session.query("select pg_switch_wal()")
-                finally:
-                    session.close()
+                await member.database.checkpoint(_CHECKPOINT_SECONDS, switch_wal=member.settings.archives)

@@ -6,11 +6,8 @@ from contextlib import suppress
 from agent.member.progress import ProgressMonitor
 from agent.member.replay import end_wal_receiver, free_replay
 from agent.member.state import Member, new_mark
-from agent.postgres.control_file import SHARED_LIMITS
-from agent.postgres.postmaster import accepts_connections
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
-from agent.postgres.wal_end import can_find_wal_end, find_wal_end
 from agent.system import clock
 from agent.system.waiting import PeriodicTask
 from agent.wire.status import Role
@@ -23,7 +20,6 @@ _FIRST_MOMENTS_SECONDS = 0.8
 _CAUGHT_UP_BYTES = 16 << 20
 _STRANDED_SECONDS = 3
 _STRANDED_WITH_ARCHIVE_SECONDS = 60
-_SETTINGS = "select name, setting, pending_restart from pg_settings where pending_restart or name = any(%s)"
 _NO_PG_WALDUMP = StatusWarning(
     code=WarningCode.NO_PG_WALDUMP,
     message="pg_waldump is not among PostgreSQL's programs, so after a crash an old copy of this volume would not be "
@@ -42,7 +38,7 @@ class Watch:
         self.refuses_connections = False
         self.progress = ProgressMonitor(member)
         self.task = PeriodicTask("watching PostgreSQL", self._look, _QUIET_SECONDS)
-        if not can_find_wal_end(member.programs):
+        if not member.data.can_find_wal_end:
             member.warnings.add_source(lambda: [_NO_PG_WALDUMP])
         member.server_spoke.listen(self.task.wake)
         member.changed.on_difference(self._circumstances, self.task.wake)
@@ -58,7 +54,7 @@ class Watch:
         member = self._member
         postmaster = member.postmaster
         return (
-            postmaster.child,
+            postmaster.process,
             postmaster.is_frozen,
             member.started_as,
             member.guidance.primary,
@@ -125,21 +121,25 @@ class Watch:
     async def _find_wal_end_of_inconsistent_standby(self) -> None:
         """It answers no query, yet may have confirmed commits, so a former primary waits to hear where its WAL ends."""
         member = self._member
-        observer, child = member.observer, member.postmaster.child
-        if member.started_as is not Role.REPLICA or not member.has_asked_for_wal or not member.settings.candidate:
+        observer, child = member.observer, member.postmaster.process
+        if (
+            member.started_as is not Role.REPLICA
+            or not member.postmaster.has_asked_for_wal
+            or not member.settings.candidate
+        ):
             return
         if member.guidance.primary or member.postmaster.is_stopping:
             observer.wal_end = None
         elif not observer.wal_end and (control := observer.read_control()):
-            end = await find_wal_end(member.layout, control, member.programs, member.children)
-            if member.postmaster.child is child and not member.guidance.primary:
+            end = await member.data.find_wal_end(control)
+            if member.postmaster.process is child and not member.guidance.primary:
                 observer.note_wal_end(control, end)
 
     def note_ready(self) -> None:
         member = self._member
-        if self._started is member.postmaster.child:
+        if self._started is member.postmaster.process:
             return
-        self._started, self._configured_at = member.postmaster.child, None
+        self._started, self._configured_at = member.postmaster.process, None
         self._running_limits = {}
         member.activity = member.failure = None
         member.live.note_start()
@@ -150,7 +150,7 @@ class Watch:
         member = self._member
         error = member.observer.error
         answers = sample is not None or (error is not None and error.is_answer) or await self._answers_slowly()
-        accepts = answers and await accepts_connections(member.layout.run, member.settings.pgport, 2)
+        accepts = answers and await member.postmaster.accepts_connections(2)
         self.refuses_connections = answers and not accepts and member.postmaster.is_ready
         if accepts:
             self.unresponsive_since = None
@@ -160,7 +160,8 @@ class Watch:
     async def _answers_slowly(self) -> bool:
         """A server that is only busy must not lose its role."""
         with suppress(SqlError):
-            return bool(await self._member.sql.query("select 1", timeout=2))
+            await self._member.database.ping(2)
+            return True
         return False
 
     async def read_settings(self, sample: Sample) -> None:
@@ -169,13 +170,13 @@ class Watch:
             return
         member = self._member
         with suppress(SqlError, OSError):
-            rows = await member.observer.query(_SETTINGS, [list(SHARED_LIMITS)])
+            loaded = await member.database.loaded_settings()
             self._configured_at = sample.configured_at
             # Someone may have used ALTER SYSTEM on what the agent owns.
             member.configure()
-            self._running_limits = {row["name"]: int(row["setting"]) for row in rows if row["name"] in SHARED_LIMITS}
-            configured = member.config.configured_limits(member.live.config)
-            waiting = {row["name"] for row in rows if row["pending_restart"]}
+            self._running_limits = dict(loaded.limits)
+            configured = member.host.config.configured_limits(member.live.config)
+            waiting = set(loaded.pending_restart)
             waiting |= {name for name, pinned in member.limit_overrides.items() if pinned != configured[name]}
             member.pending_restart = {
                 name: name in configured and configured[name] < self._running_limits[name] for name in sorted(waiting)
@@ -202,7 +203,9 @@ class Watch:
         is_too_late = sample.position < primary.oldest_wal and not (sample.is_paused or sample.is_delaying)
         is_stuck = is_too_late and stuck > (_STRANDED_WITH_ARCHIVE_SECONDS if can_fetch else _STRANDED_SECONDS)
         # After a restart, a standby reports only what it has replayed, and streams once its own WAL is used up.
-        if is_stuck and not (member.observer.has_wal_beyond(sample.position) and not member.has_asked_for_wal):
+        if is_stuck and not (
+            member.observer.has_wal_beyond(sample.position) and not member.postmaster.has_asked_for_wal
+        ):
             member.beyond_repair = "the primary no longer has the WAL that it needs"
         member.changed.notify()
 

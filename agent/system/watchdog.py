@@ -5,12 +5,12 @@ frozen just before the write would deliver late. Deadlines are hundredths of a s
 """
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from agent.system import clock
 from agent.system.children import Child, Children
+from agent.system.waiting import Notifier
 
 # It keeps killing until it is told otherwise: a frozen agent may wake just long enough to start a server.
 _SCRIPT = r"""
@@ -37,10 +37,10 @@ if ((deadline)); then kill_server "$1"; kill_server "$1"; fi
 
 
 class Watchdog:
-    def __init__(self, children: Children, pgdata: Path, on_death: Callable[[], None]) -> None:
+    def __init__(self, children: Children, pgdata: Path) -> None:
         self._children = children
         self._pgdata = pgdata
-        self._on_death = on_death
+        self.exited = Notifier()
         self._child: Child | None = None
         self._pipe = -1
         self._deadline: float | None = None
@@ -70,7 +70,7 @@ class Watchdog:
                 stdin=read_end,
                 death_signal=0,
                 touches_data=True,
-                on_change=self._on_death,
+                on_change=self.exited.notify,
             )
         finally:
             os.close(read_end)

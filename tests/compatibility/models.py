@@ -5,9 +5,9 @@ from agent.archive.wal.standby_retention import Memory
 from agent.cluster.known import _Stored
 from agent.cluster.operations import _History
 from agent.control.lease import LeaseRecord
-from agent.member.intent import Intent
 from agent.member.live_settings import _Good
 from agent.member.upkeep import _Seen
+from agent.rules.intent import Intent
 from agent.wire.archive import Backup
 from agent.wire.errors import ErrorReply
 

@@ -6,8 +6,8 @@ import click
 
 from agent.api.routes import ROUTES
 from agent.cli.main import pgpod
-from agent.member.plan import RULES
 from agent.metrics.catalog import agent_families, postgres_families
+from agent.rules.plan import RULES
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
 from agent.settings.parameters import OWNED_PARAMETERS, OWNED_WITH_TLS
 from agent.wire.operations import Request

@@ -94,9 +94,9 @@ def test_the_agent_is_killed_in_each_step_of_a_rewind(cluster, network):
     old, new = cluster.form(2, network, **SMALL_WAL)
     for order, is_cloned in [
         ("die-after agent.member.server_steps stop", False),
-        ("die-after agent.member.rejoining copy_durably", False),
-        ("die-before agent.member.rejoining _run_pg_rewind", False),
-        ("die-before agent.member.rejoining _show_progress", True),
+        ("die-after agent.host.rewind copy_durably", False),
+        ("die-before agent.host.rewind run_pg_rewind", False),
+        ("die-before agent.host.rewind show_progress", True),
         ("die-after agent.member.rejoining rewind", False),
     ]:
         diverge(cluster, network, old, new)
@@ -120,7 +120,7 @@ def test_with_an_earlier_copy_in_the_way_it_stops_and_says_what_to_do(cluster, n
     cluster.settle()
 
     diverge(cluster, network, b, a)
-    sabotage(b, "die-before agent.member.rejoining _show_progress").start().process.wait(60)
+    sabotage(b, "die-before agent.host.rewind show_progress").start().process.wait(60)
     reason = restore(b).start().wait_for(phase="failed")["reason"]
     assert str(earlier) in reason and "pgpod reinit --discard" in reason
     assert copies(b) == [earlier]

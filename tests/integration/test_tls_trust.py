@@ -14,7 +14,7 @@ import pytest
 
 from agent.cli.target import Target
 from agent.client import MEMBER_HEADER, Client
-from agent.control.kubernetes import ApiError, KubernetesApi
+from agent.control.kubernetes.api import ApiError, KubernetesApi
 from agent.control.proxy import wait_for_proxy
 from agent.settings.model import Settings
 from agent.system import footprint

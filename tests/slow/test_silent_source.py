@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from agent.member.copy_watch import GIVE_UP_SECONDS
+from agent.host.copy_watch import GIVE_UP_SECONDS
 from agent.system.processes import server_processes
 from tests.harness.ports import free_port
 from tests.harness.waiting import throughout, until

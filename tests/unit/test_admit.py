@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from agent.cluster.admit import View, admit
-from agent.member.intent import Intent
+from agent.rules.intent import Intent
 from agent.wire.errors import Refusal
 from agent.wire.operations import DemoteRequest, PromoteRequest, ReinitRequest, Request, SwitchoverRequest
 from agent.wire.status import Role

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent.member import copy_watch
+from agent.host import copy_watch
 
 
 @pytest.mark.parametrize(

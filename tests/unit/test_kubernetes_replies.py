@@ -12,9 +12,9 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.control.kubernetes import LARGEST_REPLY, ApiError, KubernetesApi
-from agent.control.kubernetes_replies import MalformedReply, read_event, read_list, read_object
-from agent.control.pods import Pods
+from agent.control.kubernetes.api import LARGEST_REPLY, ApiError, KubernetesApi
+from agent.control.kubernetes.pods import Pods
+from agent.control.kubernetes.replies import MalformedReply, read_event, read_list, read_object
 from agent.settings.model import Settings
 from agent.wire.status import Role
 from tests.harness.certs import Authority
@@ -178,7 +178,7 @@ def test_lists_and_labels_wait_as_asked(serving):
             assert [error.status for error in await follow_until_an_event(api)] == [429]
             assert arrivals[1] - arrivals[0] >= 0.99
         async with serving(throttled(1) | {"status": 503}, encoded(LEASE)) as (api, arrivals):
-            pods = Pods(api, "pgpod", lambda: None)
+            pods = Pods(api, "pgpod")
             while len(arrivals) < 2:
                 with suppress(ApiError):
                     await pods.label("a", Role.PRIMARY)

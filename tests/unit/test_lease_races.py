@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from agent.cluster.promises import Promises, knows_of_another_primary
-from agent.control.kubernetes import ApiError
+from agent.control.kubernetes.api import ApiError
+from agent.control.kubernetes.leases import KubernetesLeaseStore
 from agent.control.lease import Lease, LeaseRecord, ObservedLease
 from agent.settings.model import Settings
 from agent.wire.peer import FailsafeRequest
@@ -38,7 +39,7 @@ class Store:
 
 
 def lease_of(store, identity, lock_id="here"):
-    return Lease(store, Settings(lease_duration="600s"), identity, lock_id, lambda: None)
+    return Lease(KubernetesLeaseStore(store, "pgpod"), Settings(lease_duration="600s"), identity, lock_id, lambda: None)
 
 
 def seen(version, **record):

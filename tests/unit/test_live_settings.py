@@ -2,6 +2,7 @@
 
 import pytest
 
+from agent.host.data_directory import StateDirectory
 from agent.member.live_settings import LiveSettings
 from agent.postgres.config import UserConfig
 from agent.postgres.layout import Layout
@@ -13,7 +14,9 @@ GOOD, BAD, MENDED = (UserConfig({"shared_preload_libraries": name}, ()) for name
 
 @pytest.fixture
 def live(tmp_path):
-    made = LiveSettings(Settings(), Layout(tmp_path / "data", tmp_path, tmp_path / "run", Account.for_data(tmp_path)))
+    made = LiveSettings(
+        Settings(), StateDirectory(Layout(tmp_path / "data", tmp_path, tmp_path / "run", Account.for_data(tmp_path)))
+    )
     made.accept(GOOD)
     made.note_launch()
     return made

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from agent.member.room import shortage_for_clone
+from agent.host.free_space import shortage_for_clone
 from agent.postgres import data_directory, locations
 from agent.postgres.layout import Layout
 from agent.settings.load import Source

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from agent.member.init_scripts import list_scripts
+from agent.host.init_scripts import list_scripts
 from agent.postgres import script_links
 from agent.postgres.access import NEW_HBA
 from agent.postgres.layout import Layout

@@ -4,8 +4,8 @@ from itertools import product
 
 import pytest
 
-from agent.member.intent import Handover, Intent
-from agent.member.plan import RULES, Data, Facts, Server, Step, plan
+from agent.rules.intent import Handover, Intent
+from agent.rules.plan import RULES, Data, Facts, Server, Step, plan
 from agent.wire.status import Role
 
 FLAGS = (False, True)

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.member.state import slot_name
 from agent.postgres.conf_text import assignments, comment_out, password_line, read_numbers, trusts_loopback
 from agent.postgres.passwords import make_verifier, matches
 from agent.postgres.server_log import parse_lines
+from agent.rules.replication import slot_name
 from tests.harness.checker import Commit, find_two_writers
 
 SEEDED = settings(derandomize=True, deadline=None)

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from agent.member.intent import Intent
+from agent.rules.intent import Intent
 from agent.system.files import Record
 from agent.wire.errors import OperationalError
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent.member.rejoining import lasting_rewind_failure
+from agent.host.rewind import lasting_rewind_failure
 
 BEGINNING = "pg_rewind: connected to server\npg_rewind: servers diverged at WAL location 0/3000000 on timeline 1\n"
 

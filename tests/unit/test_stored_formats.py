@@ -4,6 +4,7 @@ import pytest
 
 from agent.cluster.operations import Operations
 from agent.control.lease import LeaseRecord
+from agent.host.data_directory import StateDirectory
 from agent.member.live_settings import LiveSettings
 from agent.member.state import stored_intent
 from agent.postgres.layout import Layout
@@ -34,7 +35,7 @@ def test_format_1_of_the_state_directory(layout):
     for name, text in {"intent": INTENT_1, "operations": OPERATIONS_1, "settings": SETTINGS_1}.items():
         (layout.state / f"{name}.json").write_text(text)
 
-    intent = stored_intent(layout).value
+    intent = stored_intent(StateDirectory(layout)).value
     assert (intent.role, intent.is_fenced, intent.handover.address, intent.volume) == (
         "primary",
         True,
@@ -49,10 +50,12 @@ def test_format_1_of_the_state_directory(layout):
     )
     assert (intent.revoked, intent.took_over) == (("5e.a",), "7c.a")
 
-    operation = Operations(layout, TaskOwner(), lambda: None, list).repeated("switchover", "{}", "k").operation
+    operation = (
+        Operations(StateDirectory(layout), TaskOwner(), lambda: None, list).repeated("switchover", "{}", "k").operation
+    )
     assert (operation.id, operation.state, operation.error.code) == ("9f", "failed", "interrupted")
 
-    live = LiveSettings(Settings(), layout)
+    live = LiveSettings(Settings(), StateDirectory(layout))
     assert live.fall_back("a bad edit", to_last_start=False)
     assert (live.config.parameters, live.config.pg_hba) == ({"work_mem": "8MB"}, ("host all all all reject",))
 
@@ -68,5 +71,5 @@ def test_format_1_of_the_lease():
 def test_a_later_format_or_a_damaged_file_is_refused_and_left_alone(layout, text, words):
     (layout.state / "intent.json").write_text(text)
     with pytest.raises(ConfigError, match=words):
-        stored_intent(layout)
+        stored_intent(StateDirectory(layout))
     assert (layout.state / "intent.json").read_text() == text

@@ -1,12 +1,12 @@
 """The cluster's Pods: who the members are, and the labels that Services select."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NoReturn
 
-from agent.control.kubernetes import ApiError, KubernetesApi, Object
+from agent.control.interfaces import ListedMember
+from agent.control.kubernetes.api import ApiError, KubernetesApi, Object
 from agent.system import clock
+from agent.system.waiting import Notifier
 from agent.wire.address import normal_address
 from agent.wire.status import Role
 
@@ -16,25 +16,18 @@ _ADDRESS_ANNOTATION = "pgpod-address"
 _CALL_SECONDS = 3
 
 
-@dataclass(frozen=True)
-class Pod:
-    address: str | None
-    role: str | None
-    is_terminating: bool
-
-
 class Pods:
-    def __init__(self, api: KubernetesApi, cluster: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, api: KubernetesApi, cluster: str) -> None:
         self._api = api
         self._cluster = cluster
-        self._on_change = on_change
+        self.changed = Notifier()
         self._path = f"/api/v1/namespaces/{api.namespace}/pods"
-        self.by_name: dict[str, Pod] | None = None
+        self.by_name: dict[str, ListedMember] | None = None
         """None until they were first listed."""
         self.error: str | None = None
         self._throttled_until = 0.0
 
-    async def follow(self) -> NoReturn:
+    async def watch(self) -> NoReturn:
         selector = {"labelSelector": f"{CLUSTER_LABEL}={self._cluster}"}
         await self._api.follow(self._path, selector, self._on_list, self._on_event, self._on_error, metadata_only=True)
 
@@ -50,10 +43,10 @@ class Pods:
     def _on_error(self, error: ApiError) -> None:
         self.error = str(error)
 
-    def _set(self, by_name: dict[str, Pod]) -> None:
+    def _set(self, by_name: dict[str, ListedMember]) -> None:
         if by_name != self.by_name:
             self.by_name = by_name
-            self._on_change()
+            self.changed.notify()
 
     async def label(self, name: str, role: Role, address: str | None = None) -> None:
         metadata = {"labels": {_ROLE_LABEL: role}} | (
@@ -70,10 +63,10 @@ class Pods:
             raise
 
 
-def _read(item: Object) -> Pod:
+def _read(item: Object) -> ListedMember:
     metadata = item["metadata"]
     try:
         address = normal_address(metadata.get("annotations", {})[_ADDRESS_ANNOTATION])
     except (KeyError, ValueError):
         address = None
-    return Pod(address, metadata.get("labels", {}).get(_ROLE_LABEL), "deletionTimestamp" in metadata)
+    return ListedMember(address, metadata.get("labels", {}).get(_ROLE_LABEL), "deletionTimestamp" in metadata)

@@ -2,19 +2,29 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.member.live_settings import check_parameters, user_config
-from agent.member.state import Member
-from agent.member.watch import Watch
+from agent.app import Agent
+from agent.archive.service import Archive
+from agent.host.database import LocalDatabase
+from agent.host.installation import Installation
+from agent.member.live_settings import user_config
+from agent.postgres.conf_text import assignments
 from agent.postgres.config import UserConfig
+from agent.postgres.layout import Layout
+from agent.postgres.programs import Programs
+from agent.postgres.server_log import parse_lines
 from agent.settings.credentials import hide_credentials
 from agent.settings.load import Source
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
 from agent.settings.yaml_file import read_limited
+from agent.system.children import Children, describe_exit
+from agent.system.tls import Certificates
 from agent.system.waiting import PeriodicTask, poll
 from agent.wire.errors import Code, ConfigError, OperationalError, Refusal
 
@@ -22,6 +32,26 @@ log = logging.getLogger(__name__)
 _LOOK_SECONDS = 2
 _LIVE = {*FILE_ONLY, "backup_interval", "backup_retention", *SECRETS, *(f"{key}_file" for key in SECRETS)}
 _HBA_ERRORS = "select line_number, error from pg_hba_file_rules where error is not null"
+
+
+async def check_parameters(
+    parameters: Mapping[str, str], layout: Layout, programs: Programs, children: Children
+) -> None:
+    """Has PostgreSQL itself judge them. Raises `ConfigError`, or `OperationalError` where it gave no verdict."""
+    if not parameters:
+        return
+    with tempfile.TemporaryDirectory(prefix="pgpod-", dir=layout.run.parent) as name:
+        file = Path(name, "postgresql.conf")
+        file.write_text(assignments(parameters), errors="surrogateescape")
+        layout.account.own_tree(Path(name))
+        finished = await children.run([programs / "postgres", "-C", "port", "-D", name], timeout=30)
+    if finished.code < 0:
+        raise OperationalError(f"postgres {describe_exit(finished.code)} while it checked the parameters")
+    if finished.code:
+        records = parse_lines(finished.output.split("\n"))
+        said = " ".join(record.message for record in records if "contains errors" not in record.message)
+        said = re.sub(r' in file "[^"]*" line \d+', "", said)
+        raise ConfigError(f"parameters: PostgreSQL {programs.major} says: {said}; correct or remove it")
 
 
 @dataclass(frozen=True)
@@ -33,11 +63,23 @@ class _UncheckedEdit:
 
 
 class Reloader:
-    def __init__(self, member: Member, watch: Watch, source: Source, on_reloaded: Callable[[], None]) -> None:
-        self._member = member
-        self._watch = watch
+    def __init__(
+        self,
+        core: Agent,
+        local: Installation,
+        database: LocalDatabase,
+        archive: Archive,
+        certificates: Certificates,
+        source: Source,
+    ) -> None:
+        self._member = member = core.member
+        self._watch = core.watch
+        self._on_reloaded = core.upkeep.task.wake
+        self._local = local
+        self._database = database
+        self._archive = archive
+        self._certificates = certificates
         self._source = source
-        self._on_reloaded = on_reloaded
         self._settings = member.settings
         self._turn = asyncio.Lock()
         self._contents = self._read_files()
@@ -88,7 +130,7 @@ class Reloader:
         member = self._member
         async with self._turn:
             self._contents = await asyncio.to_thread(self._read_files)
-            before, backups_before = member.live.config, member.archive.backup_settings()
+            before, backups_before = member.live.config, self._archive.backup_settings()
             try:
                 await self._adopt_and_apply()
             except Refusal:
@@ -99,7 +141,7 @@ class Reloader:
                 raise
             member.live.reloads += 1
             changed = _differences(before, member.live.config)
-            changed |= {key for key, _ in member.archive.backup_settings().items() - backups_before.items()}
+            changed |= {key for key, _ in self._archive.backup_settings().items() - backups_before.items()}
             self._unreported |= changed
             log.info("reloaded the settings", extra={"fields": {"changed": ", ".join(sorted(changed))}})
             if not_live := self._not_live():
@@ -123,14 +165,14 @@ class Reloader:
     async def _adopt(self) -> None:
         member = self._member
         await self._check_what_was_taken_unchecked()
-        member.certificates.refresh()
+        self._certificates.refresh()
         settings = await asyncio.to_thread(self._source.load)
         member.secrets.adopt(settings)
         self._settings = settings
         self._member.pending_agent_restart = self._not_live()
         config = user_config(settings)
         if config.parameters != member.live.config.parameters:
-            await check_parameters(config.parameters, member.layout, member.programs, member.children)
+            await check_parameters(config.parameters, self._local.layout, self._local.programs, self._local.children)
         if config.pg_hba != member.live.config.pg_hba:
             if member.postmaster.is_ready:
                 await self._check_hba(config)
@@ -140,7 +182,7 @@ class Reloader:
                 earlier = self._unchecked_in_force()
                 self._unchecked = _UncheckedEdit(config.pg_hba, earlier.before if earlier else member.live.config)
         member.live.accept(config)
-        member.archive.apply_settings(settings)
+        self._archive.apply_settings(settings)
 
     async def _check_what_was_taken_unchecked(self) -> None:
         """A bad pg_hba is withdrawn here, and then refused like any other edit."""
@@ -158,8 +200,8 @@ class Reloader:
         good, member.live.config = member.live.config, UserConfig(member.live.config.parameters, config.pg_hba)
         try:
             member.render()
-            lines = (member.config.hba_file).read_text(errors="replace").split("\n")
-            errors = await member.observer.query(_HBA_ERRORS)
+            lines = self._local.config.hba_file.read_text(errors="replace").split("\n")
+            errors = await self._database.quick_query(_HBA_ERRORS)
         finally:
             member.live.config = good
         for row in errors:

@@ -13,14 +13,15 @@ import aiohttp
 import orjson
 from aiohttp.http import HttpProcessingError
 
-from agent.control.kubernetes_replies import MalformedReply, read_event, read_list, read_object
-from agent.control.kubernetes_replies import Object as Object
+from agent.control.interfaces import StoreError
+from agent.control.kubernetes.replies import MalformedReply, read_event, read_list, read_object
+from agent.control.kubernetes.replies import Object as Object
 from agent.settings.model import Settings
 from agent.system.log import keep_out_of_logs
 from agent.system.trust import verifying_context
 from agent.system.waiting import Backoff
 from agent.wire.address import join_address
-from agent.wire.errors import ConfigError, OperationalError
+from agent.wire.errors import ConfigError
 
 log = logging.getLogger(__name__)
 # A watch that a network has silently lost is noticed only when it should have ended.
@@ -37,7 +38,7 @@ _LOST = "the connection was lost"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 
 
-class ApiError(OperationalError):
+class ApiError(StoreError):
     def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status = status

@@ -1,17 +1,17 @@
-"""The step that makes the cluster's first data directory: by initdb, or from an archive."""
+"""Makes the cluster's first data directory in the staging directory: initdb, roles, and the init scripts."""
 
 import logging
 import os
 import secrets
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from psycopg.sql import SQL, Identifier
 
-from agent.member.init_scripts import InitScripts, list_scripts
-from agent.member.state import Member
-from agent.postgres import data_directory, locations, script_links
+from agent.host.init_scripts import InitScripts, list_scripts
+from agent.host.installation import Installation
+from agent.postgres import locations, script_links
 from agent.postgres.access import NEW_HBA, after_init_scripts, read_own_rules
 from agent.postgres.conf_text import assignments, quote_name
 from agent.postgres.control_file import ClusterState, read_control_file
@@ -23,39 +23,28 @@ from agent.system.files import write_atomically
 from agent.system.processes import server_processes, signal_all
 from agent.system.waiting import finish_in_thread, poll
 from agent.wire.errors import OperationalError
-from agent.wire.status import Phase
 
 log = logging.getLogger(__name__)
 _INITDB_SECONDS = 600
 
 
-async def found(member: Member) -> None:
-    layout, settings = member.layout, member.settings
-    is_new = not settings.restore_from
-    await finish_in_thread(lambda: data_directory.clear_staging(layout, makes_own_tablespaces=is_new))
-    if settings.restore_from:
-        from agent.archive.restore.restorer import restore_into
-
-        def report(reason: str, progress: float | None) -> None:
-            member.announce(Phase.RESTORING, reason, progress)
-
-        report("reading the archive", None)
-        await restore_into(layout.staging, settings, layout, member.programs, member.children, report)
-    else:
-        member.announce(Phase.INITIALIZING, "running initdb")
-        scripts = list_scripts(settings.init_dir)
-        await _furnish(member, scripts, has_temporary_password=await _initdb(member))
-    await finish_in_thread(lambda: data_directory.move_in(layout))
+async def stage_new_cluster(
+    local: Installation, parameters: Mapping[str, str], announce: Callable[[str], None]
+) -> None:
+    announce("running initdb")
+    scripts = list_scripts(local.settings.init_dir)
+    has_temporary_password = await _initdb(local)
+    await _set_up(local, parameters, scripts, announce, has_temporary_password=has_temporary_password)
 
 
-async def _initdb(member: Member) -> bool:
+async def _initdb(local: Installation) -> bool:
     """Whether the superuser was given a temporary password."""
-    layout, settings = member.layout, member.settings
+    layout, settings = local.layout, local.settings
     arguments = split_initdb_arguments(settings.postgres_initdb_args)[0]
     chooses_auth = any(word.startswith(("-A", "--auth")) for word in arguments)
     needs_password = chooses_auth and not any(word.startswith("--pwf") for word in arguments)
     password_file = layout.run / "initdb-password"
-    argv: list[str | Path] = [member.programs / "initdb", "--pgdata", layout.staging, "--no-instructions"]
+    argv: list[str | Path] = [local.programs / "initdb", "--pgdata", layout.staging, "--no-instructions"]
     argv += [f"--username={settings.postgres_user}", "--auth=trust", "--data-checksums"]
     if needs_password:
         # initdb refuses a password method without a password. The real one may be missing, or span several lines.
@@ -68,30 +57,30 @@ async def _initdb(member: Member) -> bool:
     if not any(os.environ.get(name) for name in ("LC_ALL", "LC_CTYPE", "LANG")):
         # With no locale initdb would choose SQL_ASCII, which checks nothing.
         argv.insert(1, "--encoding=UTF8")
-    environment = _passwd_stand_in(member)
-    if member.programs.major >= 16:
+    environment = _nss_wrapper_environment(local)
+    if local.programs.major >= 16:
         # initdb runs a server of its own, which huge pages that the pod may not use would kill.
         argv.insert(1, "--set=huge_pages=off")
-    finished = await member.children.run(argv, timeout=_INITDB_SECONDS, env=environment, touches_data=True)
+    finished = await local.children.run(argv, timeout=_INITDB_SECONDS, env=environment, touches_data=True)
     password_file.unlink(missing_ok=True)
     finished.check()
-    await finish_in_thread(lambda: _write_access_rules(member, keeps_initdbs=chooses_auth))
+    await finish_in_thread(lambda: _write_access_rules(local, keeps_initdbs=chooses_auth))
     return needs_password
 
 
-def _write_access_rules(member: Member, *, keeps_initdbs: bool) -> None:
-    hba, text = member.layout.staging / "pg_hba.conf", NEW_HBA
+def _write_access_rules(local: Installation, *, keeps_initdbs: bool) -> None:
+    hba, text = local.layout.staging / "pg_hba.conf", NEW_HBA
     if keeps_initdbs:
         rules = read_own_rules(hba)
         text = "\n".join([NEW_HBA.partition("\n")[0], *rules.lines, ""])
         if rules.loopback_lines:
             log.warning("initdb's rules that trust loopback are left out, since a sidecar's callers come from there")
-    write_atomically(hba, text.encode(), member.layout.account)
+    write_atomically(hba, text.encode(), local.layout.account)
 
 
-def _passwd_stand_in(member: Member) -> dict[str, str]:
+def _nss_wrapper_environment(local: Installation) -> dict[str, str]:
     """initdb fails for a user that has no passwd entry, as in most pods."""
-    account, run = member.layout.account, member.layout.run
+    account, run = local.layout.account, local.layout.run
     if account.passwd_entry:
         return {}
     library = next((path for top in ("/usr/lib", "/usr/lib64") for path in _wrappers(Path(top))), None)
@@ -110,28 +99,35 @@ def _wrappers(top: Path) -> list[Path]:
     return [*top.glob("libnss_wrapper.so"), *top.glob("*/libnss_wrapper.so")]
 
 
-async def _furnish(member: Member, scripts: Sequence[Path], *, has_temporary_password: bool) -> None:
+async def _set_up(
+    local: Installation,
+    parameters: Mapping[str, str],
+    scripts: Sequence[Path],
+    announce: Callable[[str], None],
+    *,
+    has_temporary_password: bool,
+) -> None:
     """Roles, databases and init scripts, on a server that has no TCP port and that waits for no replica."""
-    layout, settings = member.layout, member.settings
+    layout, settings = local.layout, local.settings
     sockets = layout.run / "init"
-    server = Postmaster(layout.staging, member.programs, member.children)
+    server = Postmaster(layout.staging, local.programs, local.children)
     session = Session(sockets, settings.pgport, settings.postgres_user)
-    config = member.config.render_private(layout.staging, sockets, member.live.config.parameters)
-    pinned = _where_to_listen(member, sockets) if any(script.suffix == ".sh" for script in scripts) else ""
-    runner = InitScripts(member, sockets, _passwd_stand_in(member))
+    config = local.config.render_private(layout.staging, sockets, parameters)
+    listen_settings = _listen_settings(local, sockets) if any(script.suffix == ".sh" for script in scripts) else ""
+    runner = InitScripts(local, sockets, _nss_wrapper_environment(local), announce)
 
     async def has_started() -> bool:
         return server.is_ready or not server.is_alive
 
     try:
-        await finish_in_thread(lambda: _append(layout.staging / "postgresql.auto.conf", pinned))
+        await finish_in_thread(lambda: _append(layout.staging / "postgresql.auto.conf", listen_settings))
         server.start(config)
         await poll(has_started, _INITDB_SECONDS)
         if not server.is_ready:
             raise OperationalError(server.describe_end())
-        await _set_up_superuser(member, session, has_temporary_password)
+        await _set_up_superuser(local, session, has_temporary_password)
         await keep_database(session, settings.postgres_db or settings.postgres_user, settings.postgres_user)
-        await keep_roles(session, settings, member.secrets)
+        await keep_roles(session, settings, local.secrets)
         uses_md5 = await session.query("select where current_setting('password_encryption') = 'md5'")
         # The official image's choice too: the usual closing rule would refuse every password that is stored as MD5.
         keeps_md5 = bool(uses_md5) and "postgres_host_auth_method" not in settings.model_fields_set
@@ -154,35 +150,35 @@ async def _furnish(member: Member, scripts: Sequence[Path], *, has_temporary_pas
     control = read_control_file(layout.staging)
     if not control or control.state is not ClusterState.SHUT_DOWN:
         raise OperationalError("PostgreSQL did not shut down cleanly after the init scripts; see its log")
-    if pinned:
-        await finish_in_thread(lambda: _unpin(member, pinned))
-    await finish_in_thread(lambda: _settle_access_rules(member, shown_rule, keeps_rule=keeps_md5))
+    if listen_settings:
+        await finish_in_thread(lambda: _remove_listen_settings(local, listen_settings))
+    await finish_in_thread(lambda: _finish_access_rules(local, shown_rule, keeps_rule=keeps_md5))
 
 
-def _settle_access_rules(member: Member, shown_rule: str, *, keeps_rule: bool) -> None:
-    hba = member.layout.staging / "pg_hba.conf"
+def _finish_access_rules(local: Installation, shown_rule: str, *, keeps_rule: bool) -> None:
+    hba = local.layout.staging / "pg_hba.conf"
     if hba.is_symlink() or not hba.exists():
         return
     text, trusting = after_init_scripts(hba.read_text(errors="surrogateescape"), shown_rule, keeps_rule=keeps_rule)
-    write_atomically(hba, text.encode(errors="surrogateescape"), member.layout.account)
+    write_atomically(hba, text.encode(errors="surrogateescape"), local.layout.account)
     for rule in trusting:
         log.warning("an init script added %r, which is in force and asks for no password", rule)
 
 
-async def _set_up_superuser(member: Member, session: Session, has_temporary_password: bool) -> None:
-    settings = member.settings
-    if password := member.secrets.read("postgres_password"):
+async def _set_up_superuser(local: Installation, session: Session, has_temporary_password: bool) -> None:
+    settings = local.settings
+    if password := local.secrets.read("postgres_password"):
         await keep_password(session, settings.postgres_user, password)
     elif has_temporary_password:
         await session.query(SQL("alter role {} password null").format(Identifier(settings.postgres_user)))
 
 
-def _where_to_listen(member: Member, sockets: Path) -> str:
+def _listen_settings(local: Installation, sockets: Path) -> str:
     """Lines for postgresql.auto.conf, which hold even for a server that a script starts with options of its own.
 
     Scripts written for the official image may look for the socket in its usual place.
     """
-    usual, account = member.settings.socket_dir, member.layout.account
+    usual, account = local.settings.socket_dir, local.layout.account
     places = [sockets, usual] if usual and account.may(os.W_OK, usual) else [sockets]
     directories = ",".join(quote_name(str(place)) for place in places)
     return assignments(
@@ -197,10 +193,10 @@ def _append(file: Path, text: str) -> None:
         os.fsync(opened.fileno())
 
 
-def _unpin(member: Member, pinned: str) -> None:
-    file, ours = member.layout.staging / "postgresql.auto.conf", os.fsencode(pinned).splitlines(keepends=True)
+def _remove_listen_settings(local: Installation, listen_settings: str) -> None:
+    file, ours = local.layout.staging / "postgresql.auto.conf", os.fsencode(listen_settings).splitlines(keepends=True)
     lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
-    write_atomically(file, b"".join(line for line in lines if line not in ours), member.layout.account)
+    write_atomically(file, b"".join(line for line in lines if line not in ours), local.layout.account)
 
 
 async def _stop_server_of_a_script(data: Path) -> None:

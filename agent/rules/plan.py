@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from agent.member.intent import Intent
+from agent.rules.intent import Intent
 from agent.wire.status import Role
 
 

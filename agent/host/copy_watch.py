@@ -1,4 +1,4 @@
-"""Notices that the source of a clone or a rewind is gone, where TCP cannot.
+"""Watches a clone or a rewind: shows its progress, and notices that its source is gone where TCP cannot.
 
 Behind a sidecar a connection ends at the local proxy, which answers keepalives whatever became of the peer. Silence
 alone proves nothing either, since a checkpoint can take many minutes. So after a silence the source is asked, on a new
@@ -6,21 +6,42 @@ connection, whether it still works for this copy.
 """
 
 import asyncio
+import logging
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+from agent.host.installation import Installation
+from agent.member.interfaces import OnProgress
 from agent.postgres.primary_connection import PrimaryConnection, open_primary
 from agent.postgres.session import SqlError
+from agent.rules.replication import WalSource
 
+log = logging.getLogger(__name__)
 GIVE_UP_SECONDS = 30
+# For a program that hangs by itself. A source that is gone is noticed much sooner.
+SILENCE_SECONDS = 900
+PLAIN_MESSAGES = {"LC_ALL": "C", "LANGUAGE": ""}
+_PROGRESS = re.compile(r"\s*\d+/\d+ kB \((\d+)%\)")
 _ASK_SECONDS = 5
 
 
-def new_copy_name() -> str:
-    """The application name of one attempt. Not the member's, under which a clone would count towards the quorum."""
-    return f"pgpod copy {secrets.token_hex(4)}"
+def copy_conninfo(local: Installation, source: WalSource) -> str:
+    """Each attempt has an application name of its own. Under the member's, a clone would count towards the quorum."""
+    return local.config.conninfo(source.endpoints, f"pgpod copy {secrets.token_hex(4)}", source.ips)
+
+
+def describe_silence(source: WalSource) -> str:
+    return f"{source.endpoints[0]} sent nothing for {GIVE_UP_SECONDS}s and no longer works on this copy"
+
+
+def show_progress(line: str, on_progress: OnProgress) -> None:
+    if match := _PROGRESS.match(line):
+        on_progress(int(match[1]) / 100)
+    else:
+        log.info("%s", line)
 
 
 async def source_is_working(conninfo: str, database: str) -> bool:

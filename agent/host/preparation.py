@@ -4,20 +4,18 @@ import os
 import secrets as random_secrets
 import shutil
 import socket
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 
 from agent.api.listener import open_sockets
-from agent.control.kubernetes import KubernetesApi
-from agent.member.intent import Intent
-from agent.member.state import Member, stored_intent
+from agent.control.kubernetes.api import KubernetesApi
+from agent.host.data_directory import StateDirectory
+from agent.member.state import stored_intent
 from agent.postgres import access, locations, script_links, wal_move
 from agent.postgres.control_file import read_control_file
-from agent.postgres.data_directory import is_standby, major_version
+from agent.postgres.data_directory import major_version
 from agent.postgres.layout import Layout
 from agent.postgres.preflight import check_place
-from agent.postgres.prepared import is_prepared
 from agent.postgres.programs import Programs, find_programs
 from agent.settings.load import Source
 from agent.settings.model import SECRETS, Settings, variable_name
@@ -28,7 +26,6 @@ from agent.system.log import keep_out_of_logs
 from agent.system.processes import server_processes
 from agent.system.tls import Certificates
 from agent.wire.errors import ConfigError, OperationalError
-from agent.wire.status import Role
 
 # libpq would obey these in the agent's own connections, and in those of the programs it runs.
 _LIBPQ_VARIABLES = (
@@ -69,7 +66,7 @@ def check(source: Source, settings: Settings) -> Checked:
     check_files(settings)
     layout = Layout.of(settings)
     try:
-        is_being_rewound = layout.state.is_dir() and stored_intent(layout).value.is_rewinding
+        is_being_rewound = layout.state.is_dir() and stored_intent(StateDirectory(layout)).value.is_rewinding
         # First, since another version's control file may not be readable.
         programs = find_programs(settings.bindir, major_version(layout.pgdata))
         check_place(settings, layout, is_being_rewound=is_being_rewound)
@@ -121,7 +118,7 @@ def occupy(checked: Checked) -> int:
                 account.own_tree(location)
     script_links.remove_links(layout)
     wal_move.relink_remounted(layout)
-    control, intent = read_control_file(layout.pgdata), stored_intent(layout).value
+    control, intent = read_control_file(layout.pgdata), stored_intent(StateDirectory(layout)).value
     has_run_it = control is not None and bool(intent.volume) and intent.system_id in (None, control.system_id)
     access.settle_closing_rule(layout, has_run_this_data=has_run_it)
     shutil.rmtree(layout.run, ignore_errors=True)
@@ -131,16 +128,3 @@ def occupy(checked: Checked) -> int:
             write_atomically(layout.token, f"{random_secrets.token_urlsafe(32)}\n".encode(), account)
         checked.secrets.use_file("token", layout.token)
     return lock
-
-
-def match_intent_to_data(member: Member) -> None:
-    """Data that was put here by hand is adopted afresh: the role of the data before it says nothing about it."""
-    intent, system_id = member.intent, member.observer.system_id
-    if not intent.volume or (system_id and intent.system_id not in (None, system_id) and not intent.reinit):
-        fresh = Intent(volume=uuid.uuid4().hex[:12], is_fenced=intent.is_fenced)
-        member.intend(fresh)
-    # A primary's own data never has a backup label, so an outside tool has restored this one to be a standby.
-    pgdata = member.layout.pgdata
-    is_restored_standby = is_standby(pgdata) and (pgdata / "backup_label").exists() and not is_prepared(pgdata)
-    if member.intent.role is Role.PRIMARY and is_restored_standby:
-        member.intend(member.intent.following(None).replace(led_timeline=0))

@@ -12,11 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from agent.member.state import Member
+from agent.host.installation import Installation
 from agent.system.children import LineReader
 from agent.system.waiting import finish_in_thread
 from agent.wire.errors import OperationalError
-from agent.wire.status import Phase
 
 log = logging.getLogger(__name__)
 _SCRIPT_SECONDS = 24 * 3600
@@ -41,18 +40,21 @@ def list_scripts(directory: Path) -> list[Path]:
 class InitScripts:
     """Close it only once the server is down: one that a script started logs to the scripts' output."""
 
-    def __init__(self, member: Member, sockets: Path, extra_environment: Mapping[str, str]) -> None:
-        settings, password = member.settings, member.secrets.read("postgres_password") or ""
+    def __init__(
+        self, local: Installation, sockets: Path, extra_environment: Mapping[str, str], announce: Callable[[str], None]
+    ) -> None:
+        settings, password = local.settings, local.secrets.read("postgres_password") or ""
         database = settings.postgres_db or settings.postgres_user
-        self._member = member
+        self._local = local
+        self._announce = announce
         self._shell_state = sockets / "shell-state"
         self._shell_state.unlink(missing_ok=True)
         self._running = ""
         self._output = LineReader(self._log)
         self._environment = {
             **extra_environment,
-            "PATH": f"{member.programs.directory}:{os.environ.get('PATH', os.defpath)}",
-            "PGDATA": str(member.layout.staging),
+            "PATH": f"{local.programs.directory}:{os.environ.get('PATH', os.defpath)}",
+            "PGDATA": str(local.layout.staging),
             "PGHOST": str(sockets),
             "PGPORT": str(settings.pgport),
             "PGUSER": settings.postgres_user,
@@ -70,19 +72,19 @@ class InitScripts:
             log.info("%s", line, extra={"fields": {"script": self._running}})
 
     async def run(self, script: Path) -> None:
-        member, layout = self._member, self._member.layout
+        local, layout = self._local, self._local.layout
         opener = _opener(script.name)
         if not opener or script.is_dir():
             log.info("ignoring %s, which is no .sql, .sql.gz, .sql.xz, .sql.zst or .sh file", script)
             return
-        member.announce(Phase.INITIALIZING, f"running {script}")
+        self._announce(f"running {script}")
         self._running, copy = script.name, layout.state / "init-script"
         source = script if opener is open and self._may(os.R_OK, script) else copy
         try:
             if source == copy:
                 await finish_in_thread(lambda: _unpack(opener, script, copy))
                 layout.account.own(copy)
-            finished = await member.children.run(
+            finished = await local.children.run(
                 self._command(script, source),
                 timeout=_SCRIPT_SECONDS,
                 env=self._environment,
@@ -98,14 +100,14 @@ class InitScripts:
             copy.unlink(missing_ok=True)
 
     def _may(self, access: int, script: Path) -> bool:
-        account = self._member.layout.account
+        account = self._local.layout.account
         return account.may(access, script) and not account.first_closed_directory(script)
 
     def _command(self, script: Path, source: Path) -> list[str | Path]:
         in_shell: list[str | Path] = ["bash", "-c", _SHELL.read_text(), script, self._shell_state]
         command: list[str | Path]
         if script.suffix != ".sh":
-            psql = self._member.programs / "psql"
+            psql = self._local.programs / "psql"
             command = [psql, "--no-psqlrc", "--no-password", "--set=ON_ERROR_STOP=1", "-f", source]
         elif source == script and self._may(os.X_OK, script) and script.read_bytes()[:2] == b"#!":
             command = [script]

@@ -6,8 +6,11 @@ from pathlib import Path
 
 from agent.archive.restore.subscriptions import disabled_by_restore, forget_disabled
 from agent.archive.wal.standby_retention import SLOT as ARCHIVE_SLOT
-from agent.member.state import SLOT_PREFIX, Member
+from agent.host.database import LocalDatabase
+from agent.member.state import Member
 from agent.postgres import foreign_files, locations, tablespaces
+from agent.postgres.layout import Layout
+from agent.rules.replication import SLOT_PREFIX
 from agent.system.waiting import PeriodicTask
 from agent.wire.status import Role
 from agent.wire.warnings import StatusWarning, WarningCode
@@ -21,14 +24,16 @@ select subname from pg_subscription where oid = any(%s::oid[]) and not subenable
 
 
 class Inspection:
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: Member, layout: Layout, database: LocalDatabase) -> None:
+        self._layout = layout
+        self._database = database
         self._member = member
         self._unreadable: list[Path] = []
         self._lost_tablespace: str | None = None
         self._subscriptions: list[str] = []
         self.task = PeriodicTask("inspecting the data directory", self._inspect, _INTERVAL_SECONDS)
         member.changed.on_difference(lambda: member.observer.sample is not None, self.task.wake)
-        member.warnings.add_source(lambda: member.config.warnings)
+        member.warnings.add_source(lambda: member.host.config.warnings)
         member.warnings.add_source(self._warnings)
 
     async def _inspect(self) -> None:
@@ -41,17 +46,18 @@ class Inspection:
             await self._look_at_subscriptions()
 
     async def _look_at_subscriptions(self) -> None:
-        member = self._member
-        if oids := await asyncio.to_thread(disabled_by_restore, member.layout):
-            self._subscriptions = [row["subname"] for row in await member.sql.query(_UNDECIDED_SUBSCRIPTIONS, [oids])]
+        if oids := await asyncio.to_thread(disabled_by_restore, self._layout):
+            self._subscriptions = [
+                row["subname"] for row in await self._database.session.query(_UNDECIDED_SUBSCRIPTIONS, [oids])
+            ]
             if not self._subscriptions:
-                await asyncio.to_thread(forget_disabled, member.layout)
+                await asyncio.to_thread(forget_disabled, self._layout)
 
     async def _look_at_tablespaces(self) -> None:
         member = self._member
-        if problem := await asyncio.to_thread(tablespaces.problem, member.layout.pgdata):
+        if problem := await asyncio.to_thread(tablespaces.problem, self._layout.pgdata):
             await asyncio.sleep(_SECOND_LOOK_SECONDS)
-            problem = await asyncio.to_thread(tablespaces.problem, member.layout.pgdata)
+            problem = await asyncio.to_thread(tablespaces.problem, self._layout.pgdata)
         self._lost_tablespace = problem
         if problem and member.started_as is Role.REPLICA:
             # It must not be chosen as the primary. The start is then refused, with the reason.
@@ -59,7 +65,7 @@ class Inspection:
             member.changed.notify()
 
     def _look_at_disk(self) -> None:
-        layout = self._member.layout
+        layout = self._layout
         for location in locations.in_use(layout).values():
             locations.mark_as_used(layout, location)
         self._unreadable = foreign_files.unreadable(layout)

@@ -1,0 +1,1 @@
+"""The Kubernetes API as a lease store, and its Pods as the list of members."""

@@ -1,0 +1,23 @@
+"""The agent's HTTP client, with its token and certificates, and the sidecar that it waits for."""
+
+from collections.abc import Callable
+
+from agent.client import Client
+from agent.control.proxy import may_be_in_mesh, wait_for_proxy
+from agent.settings.model import Settings
+from agent.settings.secrets import Secrets
+from agent.system.tls import Certificates
+
+
+class PodNetwork(Client):
+    def __init__(self, settings: Settings, secrets: Secrets, certificates: Certificates) -> None:
+        super().__init__(
+            cluster=settings.cluster,
+            tokens=lambda: [token for token in (secrets.read("token"), secrets.former("token")) if token],
+            tls=lambda: certificates.client,
+            may_be_in_mesh=may_be_in_mesh(settings),
+        )
+        self._settings = settings
+
+    async def wait_for_proxy(self, on_waiting: Callable[[str], None]) -> None:
+        await wait_for_proxy(self._settings, on_waiting)

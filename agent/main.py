@@ -1,0 +1,135 @@
+"""The agent as a process: its signals, its sockets, and the real machine behind each interface."""
+
+import asyncio
+import gc
+import logging
+import shutil
+import signal
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import agent
+from agent.api.listener import Listener
+from agent.app import Agent
+from agent.archive.service import Archive, ArchiveView
+from agent.control.interfaces import LeaseBackend
+from agent.control.kubernetes.leases import KubernetesLeaseStore
+from agent.control.kubernetes.pods import Pods
+from agent.host import preparation
+from agent.host.config import LocalConfig
+from agent.host.data_directory import LocalDataDirectory, StateDirectory
+from agent.host.database import LocalDatabase
+from agent.host.inspection import Inspection
+from agent.host.installation import Installation
+from agent.host.network import PodNetwork
+from agent.host.outside_restore import LocalOutsideRestore
+from agent.host.postmaster import LocalPostmaster
+from agent.host.provisioner import LocalProvisioner
+from agent.host.reloading import Reloader, check_parameters
+from agent.member.interfaces import Host
+from agent.member.live_settings import LiveSettings
+from agent.metrics.service import Metrics
+from agent.system.children import Children
+from agent.system.waiting import Notifier
+from agent.system.watchdog import Watchdog
+from agent.wire.errors import ConfigError
+
+log = logging.getLogger("agent")
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
+
+
+async def run_agent(checked: preparation.Checked, *, until_bootstrapped: bool) -> None:
+    layout, settings = checked.layout, checked.settings
+    loop, told_to_stop = asyncio.get_running_loop(), asyncio.Event()
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, told_to_stop.set)
+    loop.add_signal_handler(signal.SIGHUP, lambda: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_STOP_SIGNALS, signal.SIGHUP))
+    children = Children(layout.account, preparation.scrub_environment(layout))
+    bad_parameters = None
+    try:
+        await check_parameters(settings.parameters, layout, checked.programs, children)
+    except ConfigError as error:
+        # A bad edit must not keep a database down just because its pod was restarted.
+        if not LiveSettings(settings, StateDirectory(layout)).has_fallback:
+            raise
+        bad_parameters = str(error)
+    children.data_lock = preparation.occupy(checked)
+    try:
+        await _Process(checked, children, until_bootstrapped=until_bootstrapped).run(told_to_stop, bad_parameters)
+    finally:
+        shutil.rmtree(layout.run, ignore_errors=True)
+
+
+def build_host(
+    local: Installation, database: LocalDatabase, open_archive: Callable[[Callable[[], ArchiveView], Notifier], Archive]
+) -> Host:
+    settings, layout, programs, children = local.settings, local.layout, local.programs, local.children
+    return Host(
+        postgres_version=programs.version,
+        state=StateDirectory(layout),
+        data=LocalDataDirectory(settings.name, layout, programs, children),
+        provisioner=LocalProvisioner(local),
+        outside_restore=LocalOutsideRestore(local),
+        postmaster=LocalPostmaster(layout, settings.pgport, local.config.file, programs, children),
+        config=local.config,
+        database=database,
+        watchdog=Watchdog(children, layout.pgdata),
+        open_archive=open_archive,
+    )
+
+
+class _Process:
+    def __init__(self, checked: preparation.Checked, children: Children, *, until_bootstrapped: bool) -> None:
+        settings, layout, secrets, api = checked.settings, checked.layout, checked.secrets, checked.kubernetes
+        config = LocalConfig(settings, layout, secrets, checked.certificates)
+        database = LocalDatabase(settings, layout, secrets)
+        self._checked = checked
+        self._local = local = Installation(settings, secrets, layout, checked.programs, children, config)
+        self._network = PodNetwork(settings, secrets, checked.certificates)
+        self._agent = core = Agent(
+            settings,
+            secrets,
+            build_host(local, database, self._open_archive),
+            self._network,
+            LeaseBackend(KubernetesLeaseStore(api, settings.cluster), Pods(api, settings.cluster)) if api else None,
+            until_bootstrapped=until_bootstrapped,
+        )
+        self._reloader = Reloader(core, local, database, self._archive, checked.certificates, checked.source)
+        self._inspection = Inspection(core.member, layout, database)
+        self._metrics = Metrics(
+            settings, layout, checked.programs, status=core.status, archive=self._archive, figures=core.figures
+        )
+        self._api = core.make_api(self._metrics, self._reloader.reload)
+
+    def _open_archive(self, view: Callable[[], ArchiveView], changed: Notifier) -> Archive:
+        local = self._local
+        self._archive = Archive(local.settings, local.layout, local.programs, local.children, view, changed)
+        return self._archive
+
+    async def run(self, told_to_stop: asyncio.Event, bad_parameters: str | None) -> None:
+        checked = self._checked
+        await self._agent.prepare()
+        if bad_parameters:
+            self._agent.member.live.fall_back(bad_parameters, to_last_start=False)
+        async with AsyncExitStack() as stack:
+            for handler, sockets in (
+                (self._api.handle, checked.api_sockets),
+                (self._api.handle_metrics_only, checked.metrics_sockets),
+            ):
+                listener = Listener(handler, self._api.headers)
+                stack.push_async_callback(listener.close)
+                await listener.serve(sockets, checked.certificates.server)
+            stack.push_async_callback(self._close)
+            log.info("pgpod %s is listening on %s", agent.__version__, checked.settings.listen)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.ask_for_reload)
+            self._archive.prepare()
+            # What exists by now lives for ever, and need not be scanned by each collection.
+            gc.freeze()
+            await self._agent.run(told_to_stop, self._reloader.task, self._inspection.task)
+
+    async def _close(self) -> None:
+        self._metrics.close()
+        await self._network.close()
+        if self._checked.kubernetes:
+            await self._checked.kubernetes.close()
