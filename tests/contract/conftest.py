@@ -1,0 +1,42 @@
+"""Runs each story against the real thing and against the simulator's fake, so that the two cannot drift apart.
+
+A story is a coroutine that takes `machines` or `control_plane`. Where the sides disagree, the fake is wrong.
+"""
+
+import inspect
+from functools import partial
+
+import pytest
+
+from tests.contract import real_kubernetes, real_postgres
+from tests.harness.kube import Namespace
+
+
+@pytest.fixture(scope="session")
+def template():
+    with real_postgres.scratch_directory() as directory:
+        real_postgres.make_template(directory / "data")
+        yield directory / "data"
+
+
+@pytest.fixture(params=[pytest.param("real", marks=pytest.mark.core)])
+def machines(request):
+    return partial(real_postgres.run, template=request.getfixturevalue("template"))
+
+
+@pytest.fixture(params=["real"])
+def control_plane(request, tmp_path):
+    server = request.getfixturevalue("api_server")
+    server.start()
+    return partial(real_kubernetes.run, namespace=Namespace(server, tmp_path))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """What a story is given exists only inside an event loop, so its fixture is the function that runs it there."""
+    story = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(story):
+        return None
+    run, *others = (pyfuncitem.funcargs[name] for name in inspect.signature(story).parameters)
+    run(lambda world: story(world, *others))
+    return True

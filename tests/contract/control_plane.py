@@ -1,0 +1,34 @@
+"""What an administrator and the network do to the store that holds the Lease and lists the members."""
+
+from abc import ABC, abstractmethod
+
+from agent.system.waiting import TaskOwner
+
+
+class ControlPlane(ABC):
+    def __init__(self):
+        self.tasks = TaskOwner()
+        """For watches, which end with the story."""
+
+    @abstractmethod
+    def add_member(self, name):
+        """Returns its `LeaseBackend`."""
+
+    @abstractmethod
+    def terminate_member(self, name): ...
+
+    @abstractmethod
+    def remove_member(self, name): ...
+
+    @abstractmethod
+    def delete_lease(self): ...
+
+    @abstractmethod
+    def hold_requests(self, name):
+        """They arrive at `heal`, even if the member has given up by then."""
+
+    @abstractmethod
+    def hold_replies(self, name): ...
+
+    @abstractmethod
+    def heal(self, name): ...
