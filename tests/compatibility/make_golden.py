@@ -12,6 +12,7 @@ from collections import defaultdict
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from tests.compatibility.exports import public_exports
 from tests.harness import release
 from tests.harness.archive import SMALL_SEGMENTS, archiving, backups, now, until_archive, write_and_archive
 from tests.harness.cluster import Cluster
@@ -188,6 +189,7 @@ def main():
         shutil.copytree(scratch / "archive", release.GOLDEN / "archive")
         (release.GOLDEN / "token").write_text(token)
         dump("archive.json", expected)
+        dump("exports.json", public_exports(recording.source))
         dump("schemas.json", without_descriptions(json.loads(schemas)))
         dump("state.json", grouped(recording.notes("file"), "name", lambda note: note["content"]))
         dump("peers.json", grouped(recording.notes("peer"), "path", lambda note: note))
