@@ -1,4 +1,4 @@
-"""The one HTTP client: for peers, an operator and the command line. A failed call says why, as the doctor would."""
+"""The HTTP client for peers, operators and the command line. A failed call carries a diagnosis of its cause."""
 
 import asyncio
 import socket
@@ -24,7 +24,7 @@ from probes.diagnosis import Diagnosis, Stage, Verdict, judge_error, judge_stran
 CLUSTER_HEADER = "Pgpod-Cluster"
 MEMBER_HEADER = "Pgpod-Member"
 _LONGEST_REPLY = 8 << 20
-# A kept connection is tied to where its name once led, so none is kept for long.
+# A kept-alive connection stays on the IP address that its name once had, so it is replaced after this many seconds.
 _CONNECTION_LIFETIME = 60
 
 
@@ -34,7 +34,7 @@ class CallFailed(OperationalError):
         self.diagnosis = diagnosis
         self.verdict = diagnosis.verdict
         self.never_sent = never_sent
-        """No connection was ever made, so the call cannot have been obeyed."""
+        """No connection was made, so the call cannot have had any effect."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Reply:
     headers: Mapping[str, str]
 
     def check(self) -> "Reply":
-        """Raises the agent's own error as a `Refusal`. A failed operation holds an error too, but is an answer."""
+        """Raises an error reply as a `Refusal`. A failed operation also has an `error` key, but is returned."""
         match self.body:
             case {"error": {"code": str(code), "message": str(message)}} if "state" not in self.body:
                 raise Refusal(next((known for known in Code if known == code), Code.FAILED), message)
@@ -73,7 +73,7 @@ class _Call:
 
 
 def _stage_tracer() -> aiohttp.TraceConfig:
-    """A timeout alone does not tell a firewall from a frozen peer; how far the call came does."""
+    """Records how far each call got. That tells a firewall from a frozen peer, which a timeout alone does not."""
 
     def note(stage: Stage, kept: bool = False) -> Any:
         async def on_event(_session: object, context: SimpleNamespace, _event: object) -> None:
@@ -99,8 +99,8 @@ class _Lookup:
 
 
 class _Resolver(AbstractResolver):
-    def __init__(self, proven: _Lookup | None) -> None:
-        self.lookup = proven
+    def __init__(self, last_good: _Lookup | None) -> None:
+        self.lookup = last_good
 
     async def resolve(self, host: str, port: int = 0, family: int = socket.AF_UNSPEC) -> list[ResolveResult]:
         if not self.lookup or time.monotonic() > self.lookup.expires:
@@ -121,15 +121,15 @@ class _Resolver(AbstractResolver):
         pass
 
 
-class _Line:
+class _Connection:
     """One connection, used by one call at a time, and kept only after a good answer.
 
     Rejected: a shared pool. A sidecar keeps a connection open while it answers 503 for an address that its pod
     has left, so the pool would reuse it for ever and the name would never be resolved again.
     """
 
-    def __init__(self, tracer: aiohttp.TraceConfig, proven: _Lookup | None) -> None:
-        self.resolver = _Resolver(proven)
+    def __init__(self, tracer: aiohttp.TraceConfig, last_good: _Lookup | None) -> None:
+        self.resolver = _Resolver(last_good)
         self.expires = time.monotonic() + _CONNECTION_LIFETIME
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(use_dns_cache=False, resolver=self.resolver),
@@ -148,7 +148,7 @@ class _Line:
                 except aiohttp.ClientConnectionError:
                     if not call.on_kept_connection:
                         raise
-                    # Dropped while idle. Every call of ours may be delivered twice.
+                    # The connection was closed while idle. Sending again is safe, since every call is idempotent.
                     return await self._send(call)
         except aiohttp.ClientConnectorCertificateError as error:
             raise call.failed(Verdict.TLS_FAILED, getattr(error.certificate_error, "verify_message", "")) from error
@@ -198,9 +198,10 @@ class Client:
         self._tls = tls
         self.may_be_in_mesh = may_be_in_mesh
         self._tracer = _stage_tracer()
-        self._kept: dict[URL, _Line] = {}
-        # Name servers cache apart from each other, so after a right answer the next may still be a pod's old address.
-        self._proven: dict[URL, _Lookup] = {}
+        self._idle_connections: dict[URL, _Connection] = {}
+        # The IP addresses that last worked are reused, because another DNS server may still have a pod's old one
+        # cached.
+        self._last_good_lookups: dict[URL, _Lookup] = {}
         self._is_closed = False
 
     async def call(
@@ -213,7 +214,10 @@ class Client:
         timeout: float,
         headers: Mapping[str, str] | None = None,
     ) -> Reply:
-        """What an agent answered, its refusals included. Raises `CallFailed` if none did, or no token fitted."""
+        """Returns an agent's reply, even an error.
+
+        Raises `CallFailed` if no agent replied, or every token was rejected.
+        """
         tls = self._tls()
         url = URL(f"{'https' if tls else 'http'}://{normal_address(address)}{path}")
         call = _prepare(method, url, body, tls, timeout)
@@ -221,8 +225,8 @@ class Client:
         call.headers |= headers or {}
         if self._cluster:
             call.headers[CLUSTER_HEADER] = self._cluster
-        is_open = method == "GET" and not path.startswith("/peer/")
-        tokens = () if is_open else self._tokens()
+        needs_no_token = method == "GET" and not path.startswith("/peer/")
+        tokens = () if needs_no_token else self._tokens()
         for token in tokens or [""]:
             if token:
                 call.headers["Authorization"] = f"Bearer {token}"
@@ -232,7 +236,7 @@ class Client:
         raise call.failed(Verdict.WRONG_TOKEN, "" if tokens else "the caller has none")
 
     async def post_to_url(self, url: str, body: dict[str, Any], *, token: str | None, timeout: float) -> Reply:
-        """An operator's answer, which is 2xx and JSON; any other raises `CallFailed`."""
+        """Posts to an operator. Raises `CallFailed` unless the reply is JSON with a 2xx status."""
         call = _prepare("POST", URL(url), body, tls_for(url), timeout)
         call.may_be_in_mesh = self.may_be_in_mesh
         if token:
@@ -240,33 +244,40 @@ class Client:
         return await self._exchange(call, _check_operator)
 
     def ips_of(self, address: str) -> tuple[str, ...]:
-        """What its name resolved to when it last answered; nothing for an IP address, or after a failure."""
-        proven = self._proven.get(URL(f"{'https' if self._tls() else 'http'}://{normal_address(address)}").origin())
-        return proven.ips if proven else ()
+        """Returns the IP addresses that the name had at its last reply.
+
+        Empty for an IP address, and after a failure.
+        """
+        last_good = self._last_good_lookups.get(
+            URL(f"{'https' if self._tls() else 'http'}://{normal_address(address)}").origin()
+        )
+        return last_good.ips if last_good else ()
 
     async def close(self) -> None:
         self._is_closed = True
-        while self._kept:
-            await self._kept.popitem()[1].session.close()
+        while self._idle_connections:
+            await self._idle_connections.popitem()[1].session.close()
 
     async def _exchange(self, call: _Call, check: Callable[[_Call, Reply], None]) -> Reply:
         origin = call.url.origin()
-        line = self._kept.pop(origin, None) or _Line(self._tracer, self._proven.get(origin))
+        connection = self._idle_connections.pop(origin, None) or _Connection(
+            self._tracer, self._last_good_lookups.get(origin)
+        )
         try:
-            reply = await line.exchange(call)
+            reply = await connection.exchange(call)
             check(call, reply)
-            if line.resolver.lookup:
-                self._proven[origin] = line.resolver.lookup
-            if not self._is_closed and time.monotonic() < line.expires:
-                self._kept.setdefault(origin, line)
+            if connection.resolver.lookup:
+                self._last_good_lookups[origin] = connection.resolver.lookup
+            if not self._is_closed and time.monotonic() < connection.expires:
+                self._idle_connections.setdefault(origin, connection)
             return reply
         except CallFailed:
-            if self._proven.get(origin) is line.resolver.lookup:
-                self._proven.pop(origin, None)
+            if self._last_good_lookups.get(origin) is connection.resolver.lookup:
+                self._last_good_lookups.pop(origin, None)
             raise
         finally:
-            if self._kept.get(origin) is not line:
-                await line.session.close()
+            if self._idle_connections.get(origin) is not connection:
+                await connection.session.close()
 
     def _check_agent(self, call: _Call, reply: Reply) -> None:
         if MEMBER_HEADER not in reply.headers:

@@ -1,1 +1,1 @@
-"""Verdicts on plain values. Nothing here knows the agent."""
+"""Pure functions for readiness checks, sidecar detection and diagnosing failed calls. They do not import the agent."""

@@ -100,9 +100,9 @@ class Diagnosis:
     host: str
     port: int
     detail: str = ""
-    """What was seen. It may be a stranger's text."""
+    """What was observed. It may contain text from an untrusted server."""
     may_be_in_mesh: bool = True
-    """Otherwise the fix speaks of sidecars only where a proxy has shown itself."""
+    """If false, the fix mentions sidecars only when a proxy has answered."""
 
     @property
     def cause(self) -> str:
@@ -144,13 +144,13 @@ def judge_error(error: OSError, stage: Stage) -> tuple[Verdict, str]:
 
 
 def judge_stranger(status: int, body: str) -> tuple[Verdict, str]:
-    """The verdict on an HTTP reply that did not come from whom it was meant for."""
+    """Diagnoses an HTTP reply that came from a proxy or another server, and not from the intended one."""
     detail = f"HTTP {status}: {body}" if body.strip() else f"HTTP {status}"
     if status == 403:
         return Verdict.PROXY_FORBIDDEN, detail
     if status not in (502, 503, 504):
         return Verdict.WRONG_ANSWER, detail
-    # A sidecar takes every connection, so behind one a firewall shows only in the sidecar's own words.
+    # A sidecar accepts every connection, so a firewall behind it shows only in the text of the sidecar's error.
     if any(words in body.lower() for words in ("connection timeout", "connect timed out")):
         return Verdict.DROPPED, f"a proxy says {detail}"
     return Verdict.PROXY_UNAVAILABLE, detail

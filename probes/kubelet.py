@@ -1,4 +1,4 @@
-"""Whether clients should be sent to a member. Each verdict is None for yes, or the reason why not."""
+"""Decides whether clients should be sent to a member. Each function returns None for yes, or the reason why not."""
 
 from dataclasses import dataclass
 
@@ -9,14 +9,14 @@ _CUT_OFF_SECONDS = 5
 @dataclass(frozen=True)
 class Serving:
     trouble: str | None
-    """Why PostgreSQL is not simply running."""
+    """Why PostgreSQL is not running normally; None if it is."""
     is_primary: bool = False
     has_caught_up: bool = False
     seconds_cut_off: float = 0
-    """For how long a live primary has been there and no WAL has streamed from it."""
+    """For how long the replica has not streamed although its primary is alive."""
     lag_bytes: int | None = None
     is_receiver_stalled: bool = False
-    """It is connected, and gets none of the WAL that its primary has."""
+    """The WAL receiver is connected, but gets none of the WAL that its primary has."""
     yet_to_call: tuple[str, ...] = ()
     """Members that have not reached this one by its name since it started."""
 

@@ -9,7 +9,10 @@ class Sidecar:
     ready_url: str
     quit_url: str | None = None
     annotation: str | None = None
-    """What its injector writes on the pod. A request for injection, such as `sidecar.istio.io/inject`, is no proof."""
+    """The annotation that its injector adds.
+
+    A request for injection, such as `sidecar.istio.io/inject`, is no proof.
+    """
     quit_advice: str = "check PGPOD_PROXY_QUIT_URL"
 
 
@@ -33,7 +36,7 @@ KNOWN_SIDECARS = (
 
 
 def named_sidecar(setting: str) -> Sidecar | None:
-    """By its kind or its readiness URL."""
+    """Returns the sidecar for a value of PGPOD_PROXY, which is a kind or a readiness URL."""
     if setting == "none":
         return None
     return next((known for known in KNOWN_SIDECARS if known.name == setting), Sidecar("the proxy", setting))

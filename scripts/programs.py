@@ -15,7 +15,7 @@ from pathlib import Path
 
 from agent.postgres.programs import SUPPORTED_MAJORS, programs_in
 from agent.system.account import Account
-from scripts.sources import Apt, Conda, Source, Unavailable, Unpacked, installed_prefixes, installing
+from scripts.sources import Apt, Conda, Installer, Unavailable, Unpacked, installed_prefixes, installing
 
 # The newest that Debian 12's pgBackRest, which the tests use, can read.
 _DEFAULT_MAJOR = 15
@@ -26,7 +26,7 @@ _POSTGRES_PLACES = (
     "/usr/local/pgsql/bin",
 )
 _KUBERNETES = Conda("kubernetes", ("kubernetes-server=1.34", "kubernetes-client=1.34", "kubernetes-node=1.34"))
-_SOURCES: dict[str, Sequence[Source]] = {
+_INSTALLERS: dict[str, Sequence[Installer]] = {
     "conntrack": [Apt("conntrack")],
     "containerd": [Apt("containerd")],
     "coredns": [Conda("coredns", ("coredns",))],
@@ -66,7 +66,7 @@ _SOURCES: dict[str, Sequence[Source]] = {
     "wrk": [Apt("wrk")],
     "zstd": [Apt("zstd"), Conda("zstd", ("zstd",))],
 }
-# Installed ahead, so that no test's time limit runs meanwhile. A test installs any other when it asks.
+# These are installed before the tests, so that it does not count against a time limit. Others are installed on demand.
 _FOR_TESTS = ("etcd", "git", "kube-apiserver", "minio", "openssl", "pgbackrest", "prometheus", "promtool", "zstd")
 _FOR_ROOTS_TESTS = ("coredns", "ip", "nft", "nsenter", "setpriv", "unshare")
 
@@ -74,19 +74,19 @@ _FOR_ROOTS_TESTS = ("coredns", "ip", "nft", "nsenter", "setpriv", "unshare")
 def program(name: str) -> Path:
     if name == "envoy":
         return _envoy()
-    return _find_or_install(name, lambda: _find_program(name), _SOURCES.get(name, []))
+    return _find_or_install(name, lambda: _find_program(name), _INSTALLERS.get(name, []))
 
 
 def postgres_bindir(major: int | None = None) -> Path:
     if major is not None and major not in SUPPORTED_MAJORS:
         raise Unavailable(f"pgpod runs PostgreSQL 14 to 18, not {major}")
     conda = Conda(f"postgresql-{major or _DEFAULT_MAJOR}", (f"postgresql={major or _DEFAULT_MAJOR}",))
-    sources: list[Source] = [conda] if major else [Apt("postgresql"), conda]
+    sources: list[Installer] = [conda] if major else [Apt("postgresql"), conda]
     return _find_or_install(f"PostgreSQL {major or '14 to 18'}", lambda: _find_postgres(major), sources)
 
 
 def python(version: str) -> Path:
-    """conda-forge's, since one in a home directory is closed to the user that PostgreSQL runs as."""
+    """Uses conda-forge's Python, since PostgreSQL's user cannot run one that is in a home directory."""
     conda = Conda(f"python-{version}", (f"python={version}",))
 
     def find() -> Path | None:
@@ -95,7 +95,7 @@ def python(version: str) -> Path:
     return _find_or_install(f"Python {version}", find, [conda])
 
 
-def _find_or_install(what: str, find: Callable[[], Path | None], sources: Sequence[Source]) -> Path:
+def _find_or_install(what: str, find: Callable[[], Path | None], sources: Sequence[Installer]) -> Path:
     if found := find():
         return found
     failures = []

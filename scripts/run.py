@@ -36,7 +36,7 @@ class Instance:
 
     @property
     def environment(self) -> dict[str, str]:
-        """What is set for another PostgreSQL or another member must not steer this one."""
+        """Drops inherited PG* and POSTGRES_* variables, which are meant for another server."""
         kept = {name: value for name, value in os.environ.items() if not name.startswith(("PG", "POSTGRES_"))}
         return kept | {
             "PGDATA": str(self.home / "data"),
@@ -107,7 +107,7 @@ def _write_private(path: Path, line: str) -> None:
 
 
 def announce_when_ready(instance: Instance) -> None:
-    """From a child, which the agent reaps; so signals and the exit code are the agent's own."""
+    """Prints the banner from a forked child. This process then becomes the agent, and gets its signals directly."""
     agent = os.getpid()
     if os.fork():
         return

@@ -120,7 +120,7 @@ class Conda:
             raise Unavailable(str(error) or type(error).__name__) from error
 
 
-Source = Apt | Unpacked | Conda
+Installer = Apt | Unpacked | Conda
 
 
 def _unfinished_mark(prefix: Path) -> Path:

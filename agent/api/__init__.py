@@ -1,1 +1,1 @@
-"""The HTTP surface."""
+"""The HTTP API: its routes, their handlers, and the listener."""

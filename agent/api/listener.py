@@ -1,4 +1,4 @@
-"""Sockets and connections: no caller, however slow or many, can hold up another."""
+"""Accepts the API's connections, with limits that keep slow or numerous callers from blocking the others."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from agent.wire.errors import Code, OperationalError
 log = logging.getLogger(__name__)
 REQUEST_SECONDS = 10
 _FIRST_BYTE_SECONDS = 60
-# Longer than a proxy keeps its own, so that the proxy is the one to close.
+# This is longer than a proxy keeps an idle connection, so the proxy closes first and never reuses a closed one.
 _KEEP_ALIVE_SECONDS = 3700
 _MOST_CONNECTIONS = 768
 _BACKLOG = 1024
@@ -30,8 +30,8 @@ def open_sockets(variable: str, listen: str) -> list[socket.socket]:
         if host in ("", "::") and socket.has_dualstack_ipv6():
             return [socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG)]
         found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
-        places = dict.fromkeys((family, address) for family, _, _, _, address in found)
-        return [socket.create_server(address, family=family, backlog=_BACKLOG) for family, address in places]
+        addresses = dict.fromkeys((family, address) for family, _, _, _, address in found)
+        return [socket.create_server(address, family=family, backlog=_BACKLOG) for family, address in addresses]
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise OperationalError(
@@ -44,13 +44,13 @@ def error_body(code: Code, message: str) -> bytes:
 
 
 class _Connection(web.RequestHandler):
-    """aiohttp waits for a request's head without limit."""
+    """Adds a time limit for reading a request's headers, which aiohttp lacks."""
 
     def __init__(self, listener: "Listener", **options: Any) -> None:
         super().__init__(listener.server, **options)
         self._listener = listener
         self._timer: asyncio.TimerHandle | None = None
-        self._has_begun = False
+        self._has_request_begun = False
         self.is_handling = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -64,9 +64,12 @@ class _Connection(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if data and not self._has_begun and not self.is_handling:
+        if data and not self._has_request_begun and not self.is_handling:
             self._stop_timer()
-            self._has_begun, self._timer = True, self._loop.call_later(REQUEST_SECONDS, self._turn_away)
+            self._has_request_begun, self._timer = (
+                True,
+                self._loop.call_later(REQUEST_SECONDS, self._reply_request_timeout),
+            )
         super().data_received(data)
 
     def _stop_timer(self) -> None:
@@ -76,9 +79,9 @@ class _Connection(web.RequestHandler):
 
     def note_request(self) -> None:
         self._stop_timer()
-        self._has_begun, self.is_handling = False, True
+        self._has_request_begun, self.is_handling = False, True
 
-    def _turn_away(self) -> None:
+    def _reply_request_timeout(self) -> None:
         if self.transport:
             body = error_body(Code.REQUEST_TIMEOUT, f"the request was not complete within {REQUEST_SECONDS}s")
             headers = {**self._listener.headers, "Content-Length": len(body), "Connection": "close"}
@@ -89,7 +92,7 @@ class _Connection(web.RequestHandler):
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
-        """Never repeats the request, which may hold a token."""
+        """Replaces aiohttp's error page, which quotes the request and so could leak a token."""
         if status >= 500:
             log.error("unexpected error in the API", exc_info=exc)
             body = error_body(Code.FAILED, "internal error; see the agent's log")
@@ -125,7 +128,7 @@ class Listener:
             )
 
     def admit(self, connection: _Connection) -> None:
-        """At the limit the oldest makes way, so that a probe always gets in."""
+        """At the connection limit the oldest connection is closed, so that a kubelet probe can always connect."""
         if len(self.connections) >= _MOST_CONNECTIONS:
             oldest = next((old for old in self.connections if not old.is_handling), next(iter(self.connections)))
             del self.connections[oldest]

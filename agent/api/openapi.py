@@ -17,7 +17,7 @@ _DESCRIPTION = (
     "One member's agent. GET routes are open and hold no secret. A changing call starts an operation, which goes on "
     "if the caller hangs up. Replies may gain keys in later releases."
 )
-_MEANINGS = {
+_STATUS_DESCRIPTIONS = {
     202: "The operation still runs; poll the URL in Location.",
     409: "Refused; nothing was changed.",
     413: "The body is over 64 KiB.",
@@ -99,7 +99,7 @@ def _parameters(route: Route) -> list[dict[str, Any]]:
 
 
 def _response(route: Route, status: int, content: dict[str, Any] | None) -> dict[str, Any]:
-    response: dict[str, Any] = {"description": _MEANINGS.get(status, HTTPStatus(status).phrase)}
+    response: dict[str, Any] = {"description": _STATUS_DESCRIPTIONS.get(status, HTTPStatus(status).phrase)}
     if content:
         response["content"] = {"text/plain": {"schema": {"type": "string"}}} if route.path == "/metrics" else content
     if status == HTTPStatus.ACCEPTED:

@@ -1,4 +1,4 @@
-"""Every route, once. The server dispatches from this table, and `/openapi.json` is made from it."""
+"""The table of all routes. The server dispatches from it, and `/openapi.json` is generated from it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Route:
     method: str
     path: str
     name: str
-    """The handler's; for a changing call, the operation's kind."""
+    """The name of the handler, or the kind of operation for a route that starts one."""
     summary: str
     replies: Mapping[int, Any]
     """The type of the body, by status. None where it is not one of the models."""
@@ -44,61 +44,67 @@ class Route:
         return self.method != "GET" or self.is_between_members
 
 
-_VERDICT = {200: ProbeReply, 503: ProbeReply}
-_OUTCOMES = dict.fromkeys((200, 202, 500), Operation) | dict.fromkeys((400, 401, 408, 409, 413), ErrorReply)
+_PROBE_REPLIES = {200: ProbeReply, 503: ProbeReply}
+_OPERATION_REPLIES = dict.fromkeys((200, 202, 500), Operation) | dict.fromkeys((400, 401, 408, 409, 413), ErrorReply)
 _WAIT = {"wait": "How long to wait for the operation before answering 202, such as `0`, `30s` or `5m`. Default `10s`."}
 
 
-def _read(path: str, name: str, summary: str, replies: Mapping[int, Any]) -> Route:
+def _read_route(path: str, name: str, summary: str, replies: Mapping[int, Any]) -> Route:
     return Route("GET", path, name, summary, replies, also=("HEAD",))
 
 
-def _role(path: str, name: str, summary: str, **query: str) -> Route:
-    replies = _VERDICT | ({400: ErrorReply} if query else {})
+def _role_check_route(path: str, name: str, summary: str, **query: str) -> Route:
+    replies = _PROBE_REPLIES | ({400: ErrorReply} if query else {})
     return Route("GET", path, name, summary, replies, query=query, also=("HEAD", "OPTIONS"))
 
 
-def _change(path: str, summary: str, request: type[Request] = Request) -> Route:
-    return Route("POST", path, path.rpartition("/")[2], summary, _OUTCOMES, request, _WAIT)
+def _operation_route(path: str, summary: str, request: type[Request] = Request) -> Route:
+    return Route("POST", path, path.rpartition("/")[2], summary, _OPERATION_REPLIES, request, _WAIT)
 
 
-def _peer(name: str, request: type[BaseModel], reply: type[BaseModel], summary: str) -> Route:
+def _peer_route(name: str, request: type[BaseModel], reply: type[BaseModel], summary: str) -> Route:
     return Route("POST", f"/peer/v1/{name}", name.replace("-", "_"), summary, {200: reply}, request)
 
 
 ROUTES = (
-    _read("/pg/status", "status", "This member's state; 503 while PostgreSQL is away", {200: Status, 503: Status}),
-    _read("/pg/archive", "archive", "How archiving is going", {200: ArchiveStatus}),
-    _read("/pg/backups", "backups", "Base backups, and the window that can be restored", {200: BackupsReply}),
-    _read("/cluster", "cluster", "The primary, and every member's status", {200: ClusterReply}),
-    _read("/healthz", "alive", "200 while the agent works, whatever PostgreSQL does", {200: ProbeReply}),
-    _read("/startupz", "alive", "The same, for a startup probe", {200: ProbeReply}),
-    _read("/readyz", "ready", "200 when clients should be sent here", _VERDICT),
-    _role("/primary", "primary", "200 on a running primary"),
-    _role("/replica", "replica", "200 on a ready replica", lag="The most it may be behind, such as `16MB`."),
-    _role("/read-only", "ready", "200 on a ready member of either role"),
-    _read("/metrics", "metrics", "Prometheus metrics", {200: None}),
-    _read("/operations", "operations", "Recent operations, newest first", {200: list[Operation]}),
-    _read("/operations/{id}", "operation", "One operation", {200: Operation, 404: ErrorReply}),
-    _read("/openapi.json", "openapi", "This API, as OpenAPI", {200: None}),
-    _change("/pg/promote", "Become the primary, after fetching what other members have", PromoteRequest),
-    _change("/pg/demote", "Stop writes and follow another member", DemoteRequest),
-    _change("/cluster/switchover", "Move the primary's role, losing nothing", SwitchoverRequest),
-    _change("/pg/fence", "Keep PostgreSQL down, across restarts too"),
-    _change("/pg/unfence", "Let PostgreSQL run again"),
-    _change("/pg/restart", "Restart PostgreSQL"),
-    _change("/pg/reload", "Read the settings again"),
-    _change("/pg/reinit", "Set a replica's data aside and clone again", ReinitRequest),
-    _change("/pg/backup", "Take a base backup now"),
-    _change("/pg/archive/adopt", "Become the owner of an archive that another copy of this cluster wrote"),
+    _read_route(
+        "/pg/status", "status", "This member's state; 503 while PostgreSQL is away", {200: Status, 503: Status}
+    ),
+    _read_route("/pg/archive", "archive", "How archiving is going", {200: ArchiveStatus}),
+    _read_route("/pg/backups", "backups", "Base backups, and the window that can be restored", {200: BackupsReply}),
+    _read_route("/cluster", "cluster", "The primary, and every member's status", {200: ClusterReply}),
+    _read_route("/healthz", "alive", "200 while the agent works, whatever PostgreSQL does", {200: ProbeReply}),
+    _read_route("/startupz", "alive", "The same, for a startup probe", {200: ProbeReply}),
+    _read_route("/readyz", "ready", "200 when clients should be sent here", _PROBE_REPLIES),
+    _role_check_route("/primary", "primary", "200 on a running primary"),
+    _role_check_route(
+        "/replica", "replica", "200 on a ready replica", lag="The most it may be behind, such as `16MB`."
+    ),
+    _role_check_route("/read-only", "ready", "200 on a ready member of either role"),
+    _read_route("/metrics", "metrics", "Prometheus metrics", {200: None}),
+    _read_route("/operations", "operations", "Recent operations, newest first", {200: list[Operation]}),
+    _read_route("/operations/{id}", "operation", "One operation", {200: Operation, 404: ErrorReply}),
+    _read_route("/openapi.json", "openapi", "This API, as OpenAPI", {200: None}),
+    _operation_route("/pg/promote", "Become the primary, after fetching what other members have", PromoteRequest),
+    _operation_route("/pg/demote", "Stop writes and follow another member", DemoteRequest),
+    _operation_route("/cluster/switchover", "Move the primary's role, losing nothing", SwitchoverRequest),
+    _operation_route("/pg/fence", "Keep PostgreSQL down, across restarts too"),
+    _operation_route("/pg/unfence", "Let PostgreSQL run again"),
+    _operation_route("/pg/restart", "Restart PostgreSQL"),
+    _operation_route("/pg/reload", "Read the settings again"),
+    _operation_route("/pg/reinit", "Set a replica's data aside and clone again", ReinitRequest),
+    _operation_route("/pg/backup", "Take a base backup now"),
+    _operation_route("/pg/archive/adopt", "Become the owner of an archive that another copy of this cluster wrote"),
     Route("GET", "/peer/v1/ping", "alive", "Proves the token, and changes nothing", {200: ProbeReply}),
-    _change("/peer/v1/switchover", "A switchover that a replica passes on to the primary", SwitchoverRequest),
-    _peer("news", peer.Report, peer.Report, "Exchanges reports"),
-    _peer("join", peer.JoinRequest, peer.Report, "Prepares for the caller's clone or rewind"),
-    _peer("pledge", peer.VoteRequest, peer.Report, "Supports the caller's promotion"),
-    _peer("release", peer.ReleaseRequest, ProbeReply, "Ends that support"),
-    _peer("take-over", peer.TakeOverRequest, peer.Report, "Takes the role from a primary that has shut down"),
-    _peer("revoke", peer.RevokeRequest, peer.RevokeReply, "Never obeys that handover, unless it already has"),
-    _peer("compare-wal", peer.CompareWalRequest, ProbeReply, "Says whether the primary has the caller's last record"),
-    _peer("confirm", peer.FailsafeRequest, ProbeReply, "Promises not to contend for the Lease"),
+    _operation_route("/peer/v1/switchover", "A switchover that a replica passes on to the primary", SwitchoverRequest),
+    _peer_route("news", peer.Report, peer.Report, "Exchanges reports"),
+    _peer_route("join", peer.JoinRequest, peer.Report, "Prepares for the caller's clone or rewind"),
+    _peer_route("pledge", peer.VoteRequest, peer.Report, "Supports the caller's promotion"),
+    _peer_route("release", peer.ReleaseRequest, ProbeReply, "Ends that support"),
+    _peer_route("take-over", peer.TakeOverRequest, peer.Report, "Takes the role from a primary that has shut down"),
+    _peer_route("revoke", peer.RevokeRequest, peer.RevokeReply, "Never obeys that handover, unless it already has"),
+    _peer_route(
+        "compare-wal", peer.CompareWalRequest, ProbeReply, "Says whether the primary has the caller's last record"
+    ),
+    _peer_route("confirm", peer.FailsafeRequest, ProbeReply, "Promises not to contend for the Lease"),
 )

@@ -1,4 +1,4 @@
-"""The archive as the rest of the agent sees it."""
+"""The archive's interface to the rest of the agent, and the owner of its background tasks."""
 
 import asyncio
 import logging
@@ -9,27 +9,27 @@ from functools import cache, partial
 from itertools import islice
 from typing import Any, NoReturn
 
-from agent.archive.backup.schedule import Schedule
+from agent.archive.backup.schedule import BackupScheduler
 from agent.archive.backup.taker import BackupTaker
-from agent.archive.status import Reporter
-from agent.archive.storage.catalog_cache import Surveyor
+from agent.archive.status import ArchiveStatusBuilder
+from agent.archive.storage.catalog_cache import CatalogCache
 from agent.archive.storage.ownership import Adoption, NotOwner, Ownership
 from agent.archive.storage.source import open_source
-from agent.archive.storage.threads import Threads
+from agent.archive.storage.threads import LimitedThreads
 from agent.archive.view import ArchiveFigures, ArchiveView
 from agent.archive.wal.backlog import Backlog
-from agent.archive.wal.command_fifo import Answer, Bridge
-from agent.archive.wal.destinations import BuiltIn, Destination, OutsideTool
+from agent.archive.wal.command_fifo import Answer, CommandFifo
+from agent.archive.wal.destinations import BuiltInArchive, Destination, OutsideTool
 from agent.archive.wal.fetch import Fetcher
-from agent.archive.wal.push import Outcomes, Pusher
-from agent.archive.wal.standby_retention import Keeper, Memory
+from agent.archive.wal.push import Pusher, PushStats
+from agent.archive.wal.standby_retention import StandbyWalRetention, StoredArchiveState
 from agent.postgres.control_file import read_control_file
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
 from agent.postgres.session import Session, settings_databases
 from agent.postgres.timelines import History, history_name
 from agent.settings.model import Settings
-from agent.settings.retention import is_slip
+from agent.settings.retention import is_suspiciously_short
 from agent.system.children import Children
 from agent.system.files import Record
 from agent.system.waiting import Notifier, PeriodicTask, finish_in_thread
@@ -40,11 +40,11 @@ from agent.wire.warnings import StatusWarning
 __all__ = ["Archive", "ArchiveFigures", "ArchiveView"]
 log = logging.getLogger(__name__)
 
-# A member that is down may be about to learn that its last WAL has diverged.
-_DOWN_SECONDS = 5
+# A stopped member waits this long before it archives, since it may be about to learn that its last WAL has diverged.
+_WAIT_WHILE_DOWN_SECONDS = 5
 _RETRY_SECONDS = 3
-_QUICK_SECONDS = 0.3
-_ONLY_WHEN_WOKEN = 3600
+_STATUS_LISTING_WAIT_SECONDS = 0.3
+_IDLE_INTERVAL_SECONDS = 3600
 # A bucket has no rename, so setting an archive aside copies it.
 _ADOPTION_SECONDS = 86400
 _NO_BUILT_IN = "base backups need the built-in archive; set PGPOD_ARCHIVE to a directory or an s3:// URL"
@@ -66,47 +66,51 @@ class Archive:
         self._layout = layout
         self._view = view
         self._backlog = Backlog(layout)
-        self._outcomes = Outcomes()
-        self._memory = cache(lambda: Record(layout.state / "archive.json", Memory(), layout.account))
+        self._push_stats = PushStats()
+        self._stored_state = cache(lambda: Record(layout.state / "archive.json", StoredArchiveState(), layout.account))
         self._ownership = ownership = Ownership(settings, layout)
-        self._owner_threads = Threads(2)
-        self._surveyor = self._schedule = None
+        self._owner_threads = LimitedThreads(2)
+        self._catalog_cache = self._scheduler = None
         destination: Destination
         if settings.archive:
-            self._surveyor = Surveyor(settings.archive, layout.account, view)
+            self._catalog_cache = CatalogCache(settings.archive, layout.account, view)
             taker = BackupTaker(settings, layout, programs)
-            self._schedule = Schedule(settings, taker, self._surveyor, ownership, view, self._is_archiving)
-            destination = BuiltIn(self._surveyor, ownership, view, settings.archive_command_timeout)
+            self._scheduler = BackupScheduler(settings, taker, self._catalog_cache, ownership, view, self._is_archiving)
+            destination = BuiltInArchive(self._catalog_cache, ownership, view, settings.archive_command_timeout)
         else:
             destination = OutsideTool(settings, layout, children, view)
-        self._pusher = Pusher(destination, layout, self._backlog, self._outcomes, view)
+        self._pusher = Pusher(destination, layout, self._backlog, self._push_stats, view)
         self._fetcher = Fetcher(destination, layout, self._backlog, view, changed)
         session = Session(
             layout.run, settings.pgport, settings.postgres_user, other_databases=settings_databases(settings)
         )
-        self._keeper = Keeper(layout, session, self._backlog, self._memory, view, archives=settings.archives)
-        description = destination.description if settings.archives else None
-        self._reporter = Reporter(
-            description, layout, self._backlog, self._outcomes, self._surveyor, self._schedule, ownership, view
+        self._standby_retention = StandbyWalRetention(
+            layout, session, self._backlog, self._stored_state, view, archives=settings.archives
         )
-        self._pushes = Bridge(layout.run, "push", layout.account, Answer.NO)
-        self._fetches = Bridge(layout.run, "fetch", layout.account, Answer.NO)
-        self._draining = PeriodicTask("archive backlog", self._drain, _ONLY_WHEN_WOKEN, longest_retry=5)
-        self._surveying = PeriodicTask("archive listing", self._survey, _ONLY_WHEN_WOKEN, longest_retry=60)
-        self._backing_up = PeriodicTask("base backup", self._back_up, _ONLY_WHEN_WOKEN, longest_retry=30)
-        retrying = PeriodicTask("archive retry", self._retry, _ONLY_WHEN_WOKEN)
-        keeping = PeriodicTask("archive slot", self._keep, _ONLY_WHEN_WOKEN)
-        self._checking_owner = PeriodicTask("archive owner", self._check_owner, _ONLY_WHEN_WOKEN, longest_retry=60)
+        description = destination.description if settings.archives else None
+        self._status_builder = ArchiveStatusBuilder(
+            description, layout, self._backlog, self._push_stats, self._catalog_cache, self._scheduler, ownership, view
+        )
+        self._push_fifo = CommandFifo(layout.run, "push", layout.account, Answer.NO)
+        self._fetch_fifo = CommandFifo(layout.run, "fetch", layout.account, Answer.NO)
+        self._draining = PeriodicTask("archive backlog", self._drain, _IDLE_INTERVAL_SECONDS, longest_retry=5)
+        self._listing = PeriodicTask("archive listing", self._list_archive, _IDLE_INTERVAL_SECONDS, longest_retry=60)
+        self._backing_up = PeriodicTask("base backup", self._back_up, _IDLE_INTERVAL_SECONDS, longest_retry=30)
+        retrying = PeriodicTask("archive retry", self._retry, _IDLE_INTERVAL_SECONDS)
+        retaining = PeriodicTask("archive slot", self._retain_standby_wal, _IDLE_INTERVAL_SECONDS)
+        self._checking_owner = PeriodicTask(
+            "archive owner", self._check_owner, _IDLE_INTERVAL_SECONDS, longest_retry=60
+        )
         self._periodic_tasks = [
             self._draining,
-            self._surveying,
+            self._listing,
             self._backing_up,
             self._checking_owner,
             retrying,
-            keeping,
+            retaining,
         ]
         self._pusher.on_failure = retrying.wake
-        self._drain_turn = asyncio.Lock()
+        self._drain_lock = asyncio.Lock()
         self._listed = Notifier()
         self._is_running = False
         self._is_being_replaced = False
@@ -115,37 +119,40 @@ class Archive:
         changed.listen(self._on_change)
 
     @property
-    def _restores(self) -> bool:
+    def _can_fetch_wal(self) -> bool:
         return bool(self._settings.archive or self._settings.restore_command)
 
     def prepare(self) -> None:
-        self._outcomes.last_archived = self._memory().value.last_archived
+        self._push_stats.last_archived = self._stored_state().value.last_archived
         self._fetcher.reset()
         if self._settings.archives:
-            self._pushes.open()
-        if self._restores:
-            self._fetches.open()
+            self._push_fifo.open()
+        if self._can_fetch_wal:
+            self._fetch_fifo.open()
 
     def apply_settings(self, settings: Settings) -> None:
         """Takes the backup interval and the retention of settings that were read again."""
-        if self._schedule:
-            self._schedule.settings = settings
+        if self._scheduler:
+            self._scheduler.settings = settings
             self._backing_up.wake()
 
     def backup_settings(self) -> dict[str, object]:
-        """Those in force, to tell what a reload changed."""
-        settings = self._schedule.settings if self._schedule else self._settings
+        """Returns the backup settings in force, so that a reload can tell what changed."""
+        settings = self._scheduler.settings if self._scheduler else self._settings
         retention = settings.backup_retention
-        return {"backup_interval": settings.backup_interval, "backup_retention": (retention, is_slip(retention))}
+        return {
+            "backup_interval": settings.backup_interval,
+            "backup_retention": (retention, is_suspiciously_short(retention)),
+        }
 
     def parameters(self) -> dict[str, str]:
         parameters: dict[str, str] = {}
         if self._settings.archives:
             # pgBackRest takes no backup unless it finds its name in archive_command.
             remark = " # runs pgbackrest" if "pgbackrest" in (self._settings.archive_command or "") else ""
-            parameters |= {"archive_mode": "on", "archive_command": self._pushes.command + remark}
-        if self._restores:
-            parameters["restore_command"] = self._fetches.command
+            parameters |= {"archive_mode": "on", "archive_command": self._push_fifo.command + remark}
+        if self._can_fetch_wal:
+            parameters["restore_command"] = self._fetch_fifo.command
         if self._backlog.spooled():
             parameters["wal_recycle"] = "off"
         return parameters
@@ -153,9 +160,9 @@ class Archive:
     async def run(self) -> NoReturn:
         work: list[Coroutine[Any, Any, NoReturn]] = [task.run() for task in self._periodic_tasks]
         if self._settings.archives:
-            work.append(self._pushes.serve(self._pusher.on_request))
-        if self._restores:
-            work.append(self._fetches.serve(self._fetcher.on_request))
+            work.append(self._push_fifo.serve(self._pusher.on_request))
+        if self._can_fetch_wal:
+            work.append(self._fetch_fifo.serve(self._fetcher.on_request))
         self._ownership.on_emptied = partial(asyncio.get_running_loop().call_soon_threadsafe, self._on_emptied)
         self._is_running = True
         self._role_since = time.monotonic()
@@ -165,7 +172,7 @@ class Archive:
                     tasks.create_task(coroutine)
         finally:
             self._is_running = False
-            for part in (self._schedule, self._pusher, self._fetcher):
+            for part in (self._scheduler, self._pusher, self._fetcher):
                 if part:
                     await part.close()
         raise AssertionError("the archive's tasks never end")
@@ -176,71 +183,73 @@ class Archive:
         if role != self._role:
             self._role, self._role_since = role, time.monotonic()
             self._is_being_replaced &= not (view.is_primary or view.is_following)
-            self._reporter.forget()
-            if self._schedule:
-                self._schedule.on_role_change()
+            self._status_builder.forget()
+            if self._scheduler:
+                self._scheduler.on_role_change()
             for task in self._periodic_tasks:
                 task.wake()
 
     def _on_emptied(self) -> None:
-        if self._schedule:
-            self._schedule.note_emptied_archive()
-        self._surveying.wake()
+        if self._scheduler:
+            self._scheduler.note_emptied_archive()
+        self._listing.wake()
         self._backing_up.wake()
 
     async def _retry(self) -> float | None:
-        if not (self._view().is_primary and self._outcomes.failing):
+        if not (self._view().is_primary and self._push_stats.failing):
             return None
-        if (wait := self._outcomes.last_news + _RETRY_SECONDS - time.time()) > 0:
+        if (wait := self._push_stats.last_attempt_at + _RETRY_SECONDS - time.time()) > 0:
             return min(wait, _RETRY_SECONDS)
         with suppress(OperationalError, OSError):
             if await self._pusher.retry():
-                await self._keeper.wake_archiver()
+                await self._standby_retention.wake_archiver()
         return _RETRY_SECONDS
 
-    async def _keep(self) -> float | None:
-        self._fetcher.tidy()
-        return await self._keeper.tend() or (30 if self._restores and self._view().is_following else None)
+    async def _retain_standby_wal(self) -> float | None:
+        self._fetcher.reset_if_idle()
+        return await self._standby_retention.run_once() or (
+            30 if self._can_fetch_wal and self._view().is_following else None
+        )
 
     async def _back_up(self) -> float | None:
-        return await self._schedule.tend() if self._schedule else None
+        return await self._scheduler.run_once() if self._scheduler else None
 
     def _is_archiving(self) -> bool:
-        return self._reporter.why_not_archiving() is None
+        return self._status_builder.why_not_archiving() is None
 
     async def _check_owner(self) -> float | None:
-        """Pushes check for themselves. This lets the status tell before there is anything to push."""
-        view, surveyor = self._view(), self._surveyor
-        if not (surveyor and view.system_id and (view.is_primary or self._ownership.problem)):
+        """Checks who owns the archive, so that the status shows a conflict before there is any WAL to push."""
+        view, catalog_cache = self._view(), self._catalog_cache
+        if not (catalog_cache and view.system_id and (view.is_primary or self._ownership.problem)):
             return None
         with suppress(NotOwner):
             await self._owner_threads.run(
-                lambda: self._ownership.check(surveyor.repository(view.system_id), claim=view.is_primary),
+                lambda: self._ownership.check(catalog_cache.repository(view.system_id), claim=view.is_primary),
                 self._settings.archive_command_timeout,
             )
-        self._reporter.forget()
+        self._status_builder.forget()
         return _RETRY_SECONDS if self._ownership.problem else None
 
-    async def _survey(self) -> float | None:
-        if not self._surveyor or not self._view().system_id:
+    async def _list_archive(self) -> float | None:
+        if not self._catalog_cache or not self._view().system_id:
             return None
-        # A role change has both cores to itself.
+        # Listing waits for a second, so that it does not compete with a role change for CPU.
         if (wait := self._role_since + 1 - time.monotonic()) > 0:
             return wait
         self._checking_owner.wake()
-        catalog = await self._surveyor.fresh(or_recent=True)
-        self._reporter.forget()
+        catalog = await self._catalog_cache.fresh(or_recent=True)
+        self._status_builder.forget()
         self._listed.notify()
         if not catalog.reaches_the_end():
             self._backing_up.wake()
         missing = list(islice(catalog.missing_names(), 10_000))
-        # No restore can follow a timeline without it, and a new archive begins with none.
+        # A restore needs the current timeline's history file, which a new archive does not have yet.
         if catalog.history.forks and catalog.history.timeline not in catalog.histories:
             missing.append(history_name(catalog.history.timeline))
         if missing and not self._ownership.problem:
             self._backing_up.wake()
             if catalog.history == self._view().history:
-                await self._keeper.offer(missing)
+                await self._standby_retention.archive_if_present(missing)
         return None
 
     async def _drain(self) -> float | None:
@@ -248,41 +257,45 @@ class Archive:
         is_down = not (view.is_primary or view.is_following)
         if not self._settings.archives or not (self._backlog.spooled() or (is_down and self._backlog.ready())):
             return None
-        patience = _DOWN_SECONDS if is_down or view.history is None else 0.5
-        if (wait := self._role_since + patience - time.monotonic()) > 0:
+        delay = _WAIT_WHILE_DOWN_SECONDS if is_down or view.history is None else 0.5
+        if (wait := self._role_since + delay - time.monotonic()) > 0:
             return wait
         await self._drain_now(with_ready=is_down)
         return None
 
     async def _drain_now(self, *, with_ready: bool) -> None:
-        async with self._drain_turn:
-            history, stuck = await self._newest_history(), None
+        async with self._drain_lock:
+            history, spool_error = await self._newest_history(), None
             if self._backlog.spooled():
                 try:
                     await self._pusher.drain_spool(history)
                 except (OperationalError, OSError) as error:
-                    stuck = error
+                    spool_error = error
                 self.parameters_changed.notify()
             if with_ready and not self._is_being_replaced:
                 await self._pusher.drain_ready(history)
-            if stuck:
-                raise stuck
+            if spool_error:
+                raise spool_error
 
     async def _newest_history(self) -> History | None:
         view = self._view()
-        if self._surveyor and view.system_id and not view.is_primary and not (view.is_following and view.history):
+        if self._catalog_cache and view.system_id and not view.is_primary and not (view.is_following and view.history):
             with suppress(OperationalError):
-                return (await self._surveyor.fresh()).history
+                return (await self._catalog_cache.fresh()).history
         return view.history
 
     async def secure_backlog(self, *, copy: bool = False) -> None:
-        """Call with PostgreSQL down, before it starts as a standby; with `copy`, before a rewind or a new clone."""
+        """Saves unarchived WAL in the spool.
+
+        Call it with PostgreSQL down, before it starts as a standby. Pass `copy` before a rewind or a new clone, which
+        would overwrite hard-linked files.
+        """
         self._is_being_replaced = copy
         self._pusher.forget()
         self._fetcher.reset()
         control, history = read_control_file(self._layout.pgdata), self._view().history
         if self._settings.archives and control and self._backlog.ready() and not self._view().has_stray_wal:
-            await finish_in_thread(lambda: self._backlog.secure(control, history))
+            await finish_in_thread(lambda: self._backlog.spool_ready_files(control, history))
         if self._backlog.spooled():
             self.parameters_changed.notify()
             self._draining.wake()
@@ -290,63 +303,68 @@ class Archive:
                 await finish_in_thread(self._backlog.unshare)
 
     async def finish(self, seconds: float) -> None:
-        """Pushes what it can in that time. The rest waits on the volume for the next start."""
+        """Pushes as much WAL as it can in that time. The rest stays on the volume until the next start."""
         view = self._view()
         with_ready = not (view.is_primary or view.is_following)
         if self._is_running and self._settings.archives and (self._backlog.spooled() or self._backlog.ready()):
             with suppress(OperationalError, OSError):
                 async with asyncio.timeout(seconds):
                     await self._drain_now(with_ready=with_ready)
-        if self._outcomes.archived:
-            memory = self._memory()
-            last = {"last_archived": self._outcomes.last_archived, "last_archived_to": self._settings.archive}
-            memory.save(memory.value.model_copy(update=last))
+        if self._push_stats.archived:
+            stored_state = self._stored_state()
+            last = {"last_archived": self._push_stats.last_archived, "last_archived_to": self._settings.archive}
+            stored_state.save(stored_state.value.model_copy(update=last))
             with suppress(OperationalError):
-                await memory.flush(1)
+                await stored_state.flush(1)
 
     def status(self) -> ArchiveStatus:
-        """From memory and local files."""
-        return self._reporter.status()
+        """Reads only memory and local files."""
+        return self._status_builder.status()
 
     async def fresh_status(self) -> ArchiveStatus:
-        """Renews a stale listing first, if that is quick. Nobody asking, an archive is listed once an hour."""
+        """Refreshes a stale listing first, if that is quick.
+
+        Without such requests the archive is listed once an hour.
+        """
         if self._renew_listing():
-            await self._listed.until(lambda: not self._renew_listing(), _QUICK_SECONDS)
-        return self._reporter.status()
+            await self._listed.until(lambda: not self._renew_listing(), _STATUS_LISTING_WAIT_SECONDS)
+        return self._status_builder.status()
 
     def _renew_listing(self) -> bool:
-        is_due = bool(self._is_running and self._surveyor and self._surveyor.is_stale and not self._surveying.error)
+        is_due = bool(
+            self._is_running and self._catalog_cache and self._catalog_cache.is_stale and not self._listing.error
+        )
         if is_due:
-            self._surveying.wake()
+            self._listing.wake()
         return is_due and bool(self._view().system_id)
 
     def figures(self) -> ArchiveFigures:
         self._renew_listing()
-        return self._reporter.figures(self._fetcher.fetched)
+        return self._status_builder.figures(self._fetcher.fetched)
 
     @property
     def progress(self) -> float | None:
-        return self._schedule.progress if self._schedule else None
+        return self._scheduler.progress if self._scheduler else None
 
     def check_backup_allowed(self) -> None:
-        if not self._schedule:
+        if not self._scheduler:
             raise Refusal(Code.NO_ARCHIVE, _NO_BUILT_IN)
         if not self._view().is_primary:
             raise Refusal(Code.NOT_READY, "only a running primary takes backups; ask the one that GET /cluster names")
-        if cause := self._reporter.why_not_archiving():
+        if cause := self._status_builder.why_not_archiving():
             raise Refusal(Code.NOT_READY, f"a backup needs its WAL archived, so mend the archive first: {cause}")
 
     async def take_backup(self, on_progress: Callable[[float], None]) -> dict[str, Any]:
         self.check_backup_allowed()
-        assert self._schedule
+        assert self._scheduler
         try:
-            return (await self._schedule.take(on_progress)).model_dump(mode="json")
+            return (await self._scheduler.take(on_progress)).model_dump(mode="json")
         finally:
-            self._reporter.forget()
+            self._status_builder.forget()
 
     def check_adoption_allowed(self) -> None:
         view = self._view()
-        if not self._surveyor:
+        if not self._catalog_cache:
             raise Refusal(Code.NO_ARCHIVE, "only the built-in archive has an owner, and PGPOD_ARCHIVE is not set")
         if not self._is_running or not (view.is_primary or (self._settings.restore_from and not view.system_id)):
             raise Refusal(
@@ -357,44 +375,44 @@ class Archive:
 
     async def take_ownership(self) -> dict[str, Any]:
         self.check_adoption_allowed()
-        surveyor, system_id, source = self._surveyor, self._view().system_id, self._settings.restore_from
-        assert surveyor
-        assert self._schedule
+        catalog_cache, system_id, source = self._catalog_cache, self._view().system_id, self._settings.restore_from
+        assert catalog_cache
+        assert self._scheduler
 
         def adopt() -> Adoption:
             if source and not system_id:
-                return self._ownership.adopt_for_restore(surveyor.repository(open_source(source).system_id))
-            memory = self._memory().value
-            last = memory.last_archived if memory.last_archived_to == self._settings.archive else None
-            return self._ownership.adopt(surveyor.repository(system_id), last[0] if last else None)
+                return self._ownership.adopt_for_restore(catalog_cache.repository(open_source(source).system_id))
+            stored_state = self._stored_state().value
+            last = stored_state.last_archived if stored_state.last_archived_to == self._settings.archive else None
+            return self._ownership.adopt(catalog_cache.repository(system_id), last[0] if last else None)
 
         adoption = await self._owner_threads.run(adopt, _ADOPTION_SECONDS)
         if adoption.has_changed:
             kept = f"; what it held is now in {adoption.set_aside}" if adoption.set_aside else ""
-            log.warning("this cluster has adopted the archive %s%s", surveyor.url, kept)
-            self._outcomes.last_error = self._schedule.last_error = None
+            log.warning("this cluster has adopted the archive %s%s", catalog_cache.url, kept)
+            self._push_stats.last_error = self._scheduler.last_error = None
             if system_id:
-                await surveyor.fresh()
-                self._schedule.want_backup()
-        self._reporter.forget()
+                await catalog_cache.fresh()
+                self._scheduler.request_backup()
+        self._status_builder.forget()
         for task in self._periodic_tasks:
             task.wake()
         former = adoption.former.cluster if adoption.former else None
         return {"adopted": adoption.has_changed, "formerOwner": former, "setAside": adoption.set_aside}
 
     def warnings(self) -> list[StatusWarning]:
-        return [*self._reporter.warnings(), *(self._schedule.warnings() if self._schedule else ())]
+        return [*self._status_builder.warnings(), *(self._scheduler.warnings() if self._scheduler else ())]
 
     async def backups(self) -> BackupsReply:
-        """Never fails: an archive that cannot be listed is reported beside what was last seen in it."""
-        if not self._surveyor:
+        """Lists the backups. If the archive cannot be listed, the reply has the error and the last known list."""
+        if not self._catalog_cache:
             return BackupsReply(problems=[_NO_BUILT_IN])
         if not self._is_running or not self._view().system_id:
-            return self._reporter.backups("this member has not looked at the archive yet")
+            return self._status_builder.backups("this member has not looked at the archive yet")
         try:
             async with asyncio.timeout(5):
-                if (await self._surveyor.fresh(or_recent=True)).holes():
-                    self._surveying.wake()
+                if (await self._catalog_cache.fresh(or_recent=True)).holes():
+                    self._listing.wake()
         except (OperationalError, TimeoutError) as error:
-            return self._reporter.backups(str(error) or "the archive was not listed within 5s")
-        return self._reporter.backups(None)
+            return self._status_builder.backups(str(error) or "the archive was not listed within 5s")
+        return self._status_builder.backups(None)

@@ -1,18 +1,18 @@
-"""Puts the archive's state into replies, from memory and local files alone."""
+"""Builds the archive's status, warnings and metrics from memory and local files, without calling the store."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from agent.archive.backup.schedule import Schedule
+from agent.archive.backup.schedule import BackupScheduler
 from agent.archive.storage.catalog import Catalog
-from agent.archive.storage.catalog_cache import Surveyor, span_of, windows_of
+from agent.archive.storage.catalog_cache import CatalogCache, time_span_of, windows_of
 from agent.archive.storage.ownership import Ownership
 from agent.archive.view import ArchiveFigures, ArchiveView
-from agent.archive.wal.backlog import Backlog, Pending
+from agent.archive.wal.backlog import Backlog, PendingWal
 from agent.archive.wal.files import is_segment
-from agent.archive.wal.push import Outcomes
+from agent.archive.wal.push import PushStats
 from agent.postgres.layout import Layout
 from agent.postgres.timelines import parse_segment_name
 from agent.system.files import free_bytes
@@ -21,52 +21,55 @@ from agent.wire.base import rfc3339
 from agent.wire.warnings import StatusWarning, WarningCode
 
 STALL_SECONDS = 60
-# Reading the backlog takes at most a fiftieth of the agent's time, however long it is and however often asked for.
+# A status is cached for 50 times the CPU time that it took, so frequent requests with a long backlog stay cheap.
 _REUSE_FACTOR = 50
 
 
-class Reporter:
+class ArchiveStatusBuilder:
     def __init__(
         self,
         destination: str | None,
         layout: Layout,
         backlog: Backlog,
-        outcomes: Outcomes,
-        surveyor: Surveyor | None,
-        schedule: Schedule | None,
+        push_stats: PushStats,
+        catalog_cache: CatalogCache | None,
+        schedule: BackupScheduler | None,
         ownership: Ownership,
         view: Callable[[], ArchiveView],
     ) -> None:
         self._destination = destination
         self._layout = layout
         self._backlog = backlog
-        self._outcomes = outcomes
-        self._surveyor = surveyor
-        self._schedule = schedule
+        self._push_stats = push_stats
+        self._catalog_cache = catalog_cache
+        self._scheduler = schedule
         self._ownership = ownership
         self._view = view
-        self._pending = Pending()
+        self._pending = PendingWal()
         self._status: ArchiveStatus | None = None
         self._good_until = 0.0
 
     @property
     def _catalog(self) -> Catalog | None:
-        """What another cluster's archive holds restores nothing of this one."""
-        return self._surveyor.catalog if self._surveyor and not self._ownership.problem else None
+        """None if another cluster owns the archive, since its backups cannot restore this one."""
+        return self._catalog_cache.catalog if self._catalog_cache and not self._ownership.problem else None
 
     def forget(self) -> None:
         self._status = None
 
     def why_not_archiving(self) -> str | None:
-        """Of the WAL that is written now. Files that are stuck in the spool are no obstacle to a backup."""
+        """Returns why current WAL is not being archived, if so.
+
+        Files stuck in the spool do not count, since a backup does not need them.
+        """
         self.status()
         waiting = self._pending.names - self._pending.spooled
-        causes = [self._ownership.problem, *(self._outcomes.failing.get(name) for name in sorted(waiting))]
+        causes = [self._ownership.problem, *(self._push_stats.failing.get(name) for name in sorted(waiting))]
         if waiting and self.status().state == ArchiveState.STALLED:
             causes.append("the archive does not answer")
         return next(filter(None, causes), None)
 
-    def _why_not_ours(self) -> str | None:
+    def _ownership_problem(self) -> str | None:
         """Why a restore from the archive would give another cluster's data."""
         view, catalog = self._view(), self._catalog
         if catalog and view.is_primary and view.history and view.history.timeline < catalog.history.timeline:
@@ -78,23 +81,23 @@ class Reporter:
         return self._ownership.problem
 
     def warnings(self) -> Iterator[StatusWarning]:
-        """From what the last status found, so that it reads memory only."""
+        """Uses what the last status found, so that it does no I/O."""
         catalog, pending = self._catalog, self._pending
-        if problem := self._why_not_ours():
+        if problem := self._ownership_problem():
             yield StatusWarning(code=WarningCode.ARCHIVE_NOT_OWNED, message=problem)
-        elif catalog and self._view().is_primary and catalog.stretches() and not catalog.reaches_the_end():
-            hole = catalog.name_of(catalog.stretches()[-1].segments.stop)
+        elif catalog and self._view().is_primary and catalog.recovery_windows() and not catalog.reaches_the_end():
+            hole = catalog.name_of(catalog.recovery_windows()[-1].segments.stop)
             if hole not in pending.names:
                 yield StatusWarning(
                     code=WarningCode.ARCHIVE_HAS_HOLE,
                     message=f"the archive lacks {hole}, so later commits cannot be restored; see whether it waits "
                     "on a former primary, or run `pgpod backup`",
                 )
-        if stuck := sorted(pending.spooled & self._outcomes.failing.keys()):
+        if stuck := sorted(pending.spooled & self._push_stats.failing.keys()):
             yield StatusWarning(
                 code=WarningCode.ARCHIVE_SPOOL_STUCK,
                 message="WAL that this member wrote as the primary is not archived, and may exist nowhere else: "
-                + self._outcomes.failing[stuck[0]],
+                + self._push_stats.failing[stuck[0]],
             )
 
     def status(self) -> ArchiveStatus:
@@ -110,46 +113,51 @@ class Reporter:
             free = free_bytes(next(path for path in (self._layout.wal, *self._layout.wal.parents) if path.exists()))
         if self._destination is None:
             return ArchiveStatus(state=ArchiveState.DISABLED, wal_volume_free_bytes=free)
-        view, outcomes, pending = self._view(), self._outcomes, Pending()
+        view, push_stats, pending = self._view(), self._push_stats, PendingWal()
         is_standby = view.is_following or (not view.is_primary and (self._layout.pgdata / "standby.signal").exists())
         with suppress(OSError):
             pending = self._backlog.pending(view.segment_size, with_ready=not view.is_following)
-        self._pending, foreign = pending, self._why_not_ours()
-        outcomes.keep_only(pending.names)
-        archived, failed, figures = outcomes.last_archived, outcomes.last_failed, self.figures(0)
+        self._pending, ownership_problem = pending, self._ownership_problem()
+        push_stats.keep_only(pending.names)
+        archived, failed, figures = push_stats.last_archived, push_stats.last_failed, self.figures(0)
         return ArchiveStatus(
-            state=ArchiveState.FAILING if foreign else judge(pending, outcomes, time.time(), is_standby=is_standby),
+            state=ArchiveState.FAILING
+            if ownership_problem
+            else archive_state(pending, push_stats, time.time(), is_standby=is_standby),
             destination=self._destination,
             pending_segments=len(pending.names),
             pending_bytes=pending.size,
             oldest_pending_seconds=pending.since and round(max(0, time.time() - pending.since), 3),
             last_archived_wal=archived[0] if archived else None,
-            last_archived_time=_text(figures.last_archived_time),
+            last_archived_time=_format_time(figures.last_archived_time),
             last_failed_wal=failed[0] if failed else None,
-            last_failed_time=_text(figures.last_failed_time),
-            last_error=foreign or outcomes.last_error,
+            last_failed_time=_format_time(figures.last_failed_time),
+            last_error=ownership_problem or push_stats.last_error,
             missing_segments=count_missing(self._catalog, pending.names) if self._catalog else None,
             wal_volume_free_bytes=free,
-            restorable_from=_text(figures.restorable_from),
-            restorable_to=_text(figures.restorable_to),
-            last_backup_time=_text(figures.last_backup_time),
-            last_backup_error=foreign or (self._schedule.last_error if self._schedule else None),
+            restorable_from=_format_time(figures.restorable_from),
+            restorable_to=_format_time(figures.restorable_to),
+            last_backup_time=_format_time(figures.last_backup_time),
+            last_backup_error=ownership_problem or (self._scheduler.last_error if self._scheduler else None),
         )
 
     def figures(self, fetched_files: int) -> ArchiveFigures:
-        outcomes, catalog = self._outcomes, self._catalog
+        push_stats, catalog = self._push_stats, self._catalog
         figures = ArchiveFigures(
-            archived_files=outcomes.archived,
-            failed_attempts=outcomes.failed,
+            archived_files=push_stats.archived,
+            failed_attempts=push_stats.failed,
             fetched_files=fetched_files,
-            last_archived_time=outcomes.last_archived[1] if outcomes.last_archived else None,
-            last_failed_time=outcomes.last_failed[1] if outcomes.last_failed else None,
+            last_archived_time=push_stats.last_archived[1] if push_stats.last_archived else None,
+            last_failed_time=push_stats.last_failed[1] if push_stats.last_failed else None,
             backups=len(catalog.backups) if catalog else None,
-            backup_failures=self._schedule.failures if self._schedule else 0,
+            backup_failures=self._scheduler.failures if self._scheduler else 0,
         )
-        if not catalog or not (stretches := catalog.stretches()):
+        if not catalog or not (recovery_windows := catalog.recovery_windows()):
             return figures
-        last, (first_moment, last_moment) = stretches[-1].backups[-1], span_of(catalog, stretches[-1])
+        last, (first_moment, last_moment) = (
+            recovery_windows[-1].backups[-1],
+            time_span_of(catalog, recovery_windows[-1]),
+        )
         return replace(
             figures,
             last_backup_time=last.finished,
@@ -160,7 +168,7 @@ class Reporter:
         )
 
     def backups(self, listing_error: str | None) -> BackupsReply:
-        assert self._schedule
+        assert self._scheduler
         catalog = self._catalog
         windows = windows_of(catalog) if catalog else []
         restorable = catalog.restorable_backups() if catalog else []
@@ -171,27 +179,30 @@ class Reporter:
             ],
             window=windows[-1] if windows else None,
             earlier_windows=windows[:-1],
-            progress=self._schedule.progress,
-            last_error=self._schedule.last_error,
-            problems=[*filter(None, [listing_error, self._why_not_ours()]), *(catalog.problems if catalog else ())],
+            progress=self._scheduler.progress,
+            last_error=self._scheduler.last_error,
+            problems=[
+                *filter(None, [listing_error, self._ownership_problem()]),
+                *(catalog.problems if catalog else ()),
+            ],
         )
 
 
-def judge(pending: Pending, outcomes: Outcomes, now: float, *, is_standby: bool) -> ArchiveState:
-    if pending.names and now - max(pending.since or now, outcomes.last_news) >= STALL_SECONDS:
+def archive_state(pending: PendingWal, push_stats: PushStats, now: float, *, is_standby: bool) -> ArchiveState:
+    if pending.names and now - max(pending.since or now, push_stats.last_attempt_at) >= STALL_SECONDS:
         return ArchiveState.STALLED
-    if pending.names.intersection(outcomes.failing):
+    if pending.names.intersection(push_stats.failing):
         return ArchiveState.FAILING
     return ArchiveState.STANDBY if is_standby else ArchiveState.OK
 
 
 def count_missing(catalog: Catalog, pending: frozenset[str]) -> int:
-    """A segment that waits on this member is late, not lost."""
+    """Counts the segments that the archive lacks, except those that still wait on this member."""
     holes = catalog.holes()
     waiting = (parse_segment_name(name, catalog.segment_size)[1] for name in pending if holes and is_segment(name))
     late = {number for number in waiting if catalog.name_of(number) in pending and any(number in h for h in holes)}
     return sum(map(len, holes)) - len(late)
 
 
-def _text(moment: float | None) -> str | None:
+def _format_time(moment: float | None) -> str | None:
     return None if moment is None else rfc3339(moment)

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from agent.archive.storage.catalog import Catalog
 from agent.archive.storage.catalog_cache import read_catalog, windows_of
-from agent.archive.storage.compression import Corrupt
+from agent.archive.storage.compression import CorruptFile
 from agent.archive.storage.repository import Repository
-from agent.archive.storage.store import Absent
+from agent.archive.storage.store import MissingFile
 from agent.archive.wal.destinations import PARALLEL
 from agent.postgres.timelines import history_name, parse_segment_name
 from agent.wire.archive import Window
@@ -21,19 +21,19 @@ from agent.wire.base import Model
 Read = Callable[[], Iterator[bytes]]
 
 
-class Verdict(Model):
+class VerificationResult(Model):
     archive: str
     backups: int
     """How many were read."""
     segments: int
     """How many were read."""
     windows: list[Window] = Field(default_factory=list)
-    """What can be restored with the files that proved sound, oldest first."""
+    """What can be restored with the files that passed the check, oldest first."""
     problems: list[str] = Field(default_factory=list)
 
 
-def verify(repository: Repository, on_progress: Callable[[int, int], None]) -> Verdict:
-    repository = repository.patiently()
+def verify(repository: Repository, on_progress: Callable[[int, int], None]) -> VerificationResult:
+    repository = repository.with_long_retries()
     catalog = read_catalog(repository)
     backups = catalog.backups_on_history()
     first = min((catalog.segments_of(backup).start for backup in backups), default=catalog.known_end())
@@ -44,24 +44,24 @@ def verify(repository: Repository, on_progress: Callable[[int, int], None]) -> V
         name = history_name(catalog.history.timeline)
         reads[name] = partial(repository.read_wal, name)
     damage = _read_all(reads, on_progress)
-    # The primary may have removed what expired meanwhile.
+    # Retention on the primary may have deleted files during the check, and those are not problems.
     kept = read_catalog(repository) if damage else catalog
     needed_from = min((kept.segments_of(backup).start for backup in kept.backups_on_history()), default=first)
     expired = {backup.id for backup in backups if backup not in kept.backups}
     expired |= {name for name in damage if name in names and _number(name, catalog) < needed_from}
-    problems = [*catalog.problems, *(words for what, words in damage.items() if what not in expired)]
+    problems = [*catalog.problems, *(message for what, message in damage.items() if what not in expired)]
     problems += [_describe(hole, catalog) for hole in catalog.holes()]
     if not backups:
         problems.append("there is no base backup to restore from; take one with `pgpod backup`")
-    sound = replace(catalog, backups=[backup for backup in backups if backup.id not in damage], segments={})
+    intact = replace(catalog, backups=[backup for backup in backups if backup.id not in damage], segments={})
     for name in names:
         if name not in damage:
-            sound.add_segment(name)
-    for stretch in sound.stretches():
-        last = sound.name_of(stretch.segments[-1])
-        sound.closing_times[last] = repository.closing_time(last)
-    return Verdict(
-        archive=repository.url, backups=len(backups), segments=len(names), windows=windows_of(sound), problems=problems
+            intact.add_segment(name)
+    for window in intact.recovery_windows():
+        last = intact.name_of(window.segments[-1])
+        intact.closing_times[last] = repository.closing_time(last)
+    return VerificationResult(
+        archive=repository.url, backups=len(backups), segments=len(names), windows=windows_of(intact), problems=problems
     )
 
 
@@ -73,7 +73,7 @@ def _read_all(reads: dict[str, Read], on_progress: Callable[[int, int], None]) -
     damage, rest, done = {}, iter(reads), 0
     with ThreadPoolExecutor(PARALLEL) as pool:
         while batch := list(islice(rest, 4 * PARALLEL)):
-            for what, fault in zip(batch, pool.map(_fault_in, [reads[what] for what in batch]), strict=True):
+            for what, fault in zip(batch, pool.map(_read_error, [reads[what] for what in batch]), strict=True):
                 done += 1
                 on_progress(done, len(reads))
                 if fault:
@@ -81,11 +81,11 @@ def _read_all(reads: dict[str, Read], on_progress: Callable[[int, int], None]) -
     return damage
 
 
-def _fault_in(read: Read) -> str | None:
+def _read_error(read: Read) -> str | None:
     try:
         for _ in read():
             pass
-    except (Corrupt, Absent) as error:
+    except (CorruptFile, MissingFile) as error:
         return str(error)
     return None
 

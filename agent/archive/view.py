@@ -10,14 +10,14 @@ class ArchiveView:
     system_id: str | None
     segment_size: int
     history: History | None
-    """Its own on a primary; the live upstream's on a replica or during a rewind, when known."""
+    """A primary's own timeline history; on a replica or during a rewind the upstream's, if known."""
     is_primary: bool
     is_following: bool
     may_fetch: bool
-    """False during a role change."""
+    """Whether a standby may fetch WAL from the archive. It may not during a role change."""
     upstream_last_archived: str | None
     has_stray_wal: bool = False
-    """Its WAL is not the cluster's, and a restore would follow it if it were archived."""
+    """The member wrote WAL apart from the cluster. That must not be archived, or a restore would follow it."""
 
 
 @dataclass(frozen=True)

@@ -90,23 +90,23 @@ def verify(place: str | None, target: Target, as_json: bool) -> None:
     """
     repository = open_source(_checked(place) if place else _archive_of(target))
     with Console(stderr=True).status("reading the archive") as spinner:
-        verdict = verify_repository(repository, lambda done, total: spinner.update(f"read {done} of {total} files"))
+        result = verify_repository(repository, lambda done, total: spinner.update(f"read {done} of {total} files"))
     if as_json:
-        print_json(verdict.model_dump(mode="json"))
+        print_json(result.model_dump(mode="json"))
     else:
-        spans = [f"from {w.from_time} to {w.to_time} ({w.from_lsn} to {w.to_lsn})" for w in verdict.windows]
+        spans = [f"from {w.from_time} to {w.to_time} ({w.from_lsn} to {w.to_lsn})" for w in result.windows]
         print_fields(
             [
-                ("Archive", verdict.archive),
-                ("Backups read", verdict.backups),
-                ("Segments read", verdict.segments),
+                ("Archive", result.archive),
+                ("Backups read", result.backups),
+                ("Segments read", result.segments),
                 *(("Restorable", span) for span in spans or ["nothing"]),
-                *(("Problem", problem) for problem in verdict.problems or ["none"]),
+                *(("Problem", problem) for problem in result.problems or ["none"]),
             ]
         )
-    if verdict.problems:
-        more = f" (and {len(verdict.problems) - 1} more)" if len(verdict.problems) > 1 else ""
-        raise OperationalError(f"the archive is not sound: {verdict.problems[0]}{more}")
+    if result.problems:
+        more = f" (and {len(result.problems) - 1} more)" if len(result.problems) > 1 else ""
+        raise OperationalError(f"the archive is not sound: {result.problems[0]}{more}")
 
 
 @operation_command("/pg/archive/adopt")

@@ -83,23 +83,23 @@ def _watch_table(target: Target, path: str) -> None:
 
 @contextmanager
 def _progress(target: Target) -> Iterator[Callable[[Operation], None]]:
-    """On standard error: a spinner on a terminal, else a line at each change."""
+    """Shows progress on standard error: a spinner on a terminal, otherwise a line at each change."""
     errors = Console(stderr=True)
     spinner = errors.status("")
     shown = ""
 
     def show(operation: Operation) -> None:
         nonlocal shown
-        words = f"{operation.kind}: {operation.steps[-1].name if operation.steps else 'running'}"
+        text = f"{operation.kind}: {operation.steps[-1].name if operation.steps else 'running'}"
         with suppress(OperationalError):
             if (progress := target.get("/pg/status").body.get("progress")) is not None:
-                words += f", {progress if errors.is_terminal else progress // 0.1 / 10:.0%}"
+                text += f", {progress if errors.is_terminal else progress // 0.1 / 10:.0%}"
         if errors.is_terminal:
-            spinner.update(Text(printable(words)))
+            spinner.update(Text(printable(text)))
             spinner.start()
-        elif words != shown:
-            click.echo(printable(words), err=True)
-        shown = words
+        elif text != shown:
+            click.echo(printable(text), err=True)
+        shown = text
 
     try:
         yield show

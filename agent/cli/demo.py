@@ -87,7 +87,7 @@ def demo() -> None:
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pgpod-demo-")))
-        # Under root, PostgreSQL runs as another user, who must get in.
+        # Under root, PostgreSQL runs as another user, who must be able to enter the directory.
         directory.chmod(0o711)
         ports = _free_ports(2 * _SIZE)
         members = [_Member(f"demo-{n}", f"127.0.0.1:{ports[n]}", ports[_SIZE + n], directory) for n in range(_SIZE)]
@@ -102,7 +102,7 @@ def demo() -> None:
 
 
 def _free_ports(count: int) -> list[int]:
-    """Below the range that outgoing connections take theirs from, so that a stopped member finds its port again."""
+    """Picks ports below the ephemeral range, so that a stopped member's port is still free at its restart."""
     ports: list[int] = []
     while len(ports) < count:
         port = 20000 + secrets.randbelow(10000)
@@ -138,7 +138,7 @@ def _wait_until_ready(members: list[_Member], settings: Settings) -> ClusterRepl
     late = members[0]
     while time.monotonic() < deadline:
         if stopped := next((member for member in members if not member.is_running), None):
-            raise OperationalError(f"{stopped.name} stopped: {_last_words(stopped)}")
+            raise OperationalError(f"{stopped.name} stopped: {_log_tail(stopped)}")
         with suppress(OperationalError):
             cluster = ClusterReply.model_validate(Target(members[0].address, settings).get("/cluster").body)
             ready = {member.name for member in cluster.members if isinstance(member, Status) and member.is_pod_ready}
@@ -146,10 +146,10 @@ def _wait_until_ready(members: list[_Member], settings: Settings) -> ClusterRepl
                 return cluster
             late = next(member for member in members if member.name not in ready)
         time.sleep(0.2)
-    raise OperationalError(f"{late.name} was not ready within {_START_SECONDS}s: {_last_words(late)}")
+    raise OperationalError(f"{late.name} was not ready within {_START_SECONDS}s: {_log_tail(late)}")
 
 
-def _last_words(member: _Member) -> str:
+def _log_tail(member: _Member) -> str:
     return " | ".join(member.log.read_text(errors="replace").splitlines()[-3:])
 
 
@@ -186,7 +186,7 @@ Ctrl-C stops the members and deletes their data."""
 
 
 def _keep_running(members: list[_Member], shared: dict[str, str]) -> None:
-    """Plays the kubelet."""
+    """Restarts members that exit, as the kubelet would."""
     while True:
         time.sleep(0.25)
         for member in (member for member in members if not member.is_running):

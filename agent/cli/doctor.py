@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from agent.cli.hops import Walk
+from agent.cli.hops import PathCheck
 from agent.cli.tables import print_json, printable
 from agent.cli.target import Target
 from agent.client import CallFailed, Client
@@ -59,37 +59,37 @@ def doctor(
         targets = [Target.of(settings, address, token_file) for address in addresses or [""]]
     except ConfigError as error:
         raise ConfigError(str(error).replace("--address", "ADDRESS")) from None
-    walks = asyncio.run(_examine(targets, to_all or not addresses, cluster, timeout))
-    _mark_strangers(walks)
+    checks = asyncio.run(_examine(targets, to_all or not addresses, cluster, timeout))
+    _fail_other_clusters(checks)
     if as_json:
-        print_json([{"address": w.address, "ok": w.is_healthy, "hops": list(map(asdict, w.hops))} for w in walks])
+        print_json([{"address": c.address, "ok": c.is_healthy, "hops": list(map(asdict, c.hops))} for c in checks])
     else:
-        click.echo("\n\n".join(map(_describe, walks)))
-    sys.exit(0 if all(walk.is_healthy for walk in walks) else 1)
+        click.echo("\n\n".join(map(_describe, checks)))
+    sys.exit(0 if all(check.is_healthy for check in checks) else 1)
 
 
-async def _examine(targets: list[Target], to_all: bool, cluster: str | None, timeout: float) -> list[Walk]:
-    walks: dict[str, Walk] = {}
+async def _examine(targets: list[Target], to_all: bool, cluster: str | None, timeout: float) -> list[PathCheck]:
+    checks: dict[str, PathCheck] = {}
 
     async def visit(target: Target, and_its_members: bool) -> None:
-        if target.address in walks:
+        if target.address in checks:
             return
         tokens = _tokens(target)
         client = Client(cluster, lambda: tokens, lambda: target.tls, may_be_in_mesh=may_be_in_mesh(target.settings))
-        walk = walks[target.address] = Walk(target.address, client, target.tls, bool(tokens), timeout)
+        check = checks[target.address] = PathCheck(target.address, client, target.tls, bool(tokens), timeout)
         try:
-            await walk.go()
-            members = await _members(walk) if and_its_members and walk.status else []
+            await check.run()
+            members = await _members(check) if and_its_members and check.status else []
         finally:
             await client.close()
         await asyncio.gather(*(visit(replace(target, address=member), False) for member in members))
 
     await asyncio.gather(*(visit(target, to_all) for target in targets))
-    return list(walks.values())
+    return list(checks.values())
 
 
 def _tokens(target: Target) -> list[str]:
-    """The network can be checked without one; but a file that was named must be there."""
+    """The network can be checked without a token, but a token file that the user named must exist."""
     try:
         return [target.token()]
     except ConfigError:
@@ -98,33 +98,33 @@ def _tokens(target: Target) -> list[str]:
         return []
 
 
-async def _members(walk: Walk) -> list[str]:
-    """The member waits for its own silent peers first, so this gets more time than a hop."""
+async def _members(check: PathCheck) -> list[str]:
+    """Lists the cluster's members. This gets extra time, since the member first waits for its unreachable peers."""
     try:
-        reply = await walk.client.call("GET", walk.address, "/cluster", timeout=walk.timeout + 5)
+        reply = await check.client.call("GET", check.address, "/cluster", timeout=check.timeout + 5)
         with suppress(ValueError):
             return [normal_address(member.address) for member in ClusterReply.model_validate(reply.body).members]
-        diagnosis = Diagnosis(Verdict.WRONG_ANSWER, *split_address(walk.address), "GET /cluster")
+        diagnosis = Diagnosis(Verdict.WRONG_ANSWER, *split_address(check.address), "GET /cluster")
     except CallFailed as failure:
         diagnosis = failure.diagnosis
-    if walk.is_healthy:
-        walk.fail("members", diagnosis)
+    if check.is_healthy:
+        check.fail("members", diagnosis)
     return []
 
 
-def _mark_strangers(walks: list[Walk]) -> None:
-    """Two clusters may share a name, but never a system ID."""
-    known = [(walk, walk.status) for walk in walks if walk.status and walk.status.system_id]
-    for walk, status in known[1:]:
+def _fail_other_clusters(checks: list[PathCheck]) -> None:
+    """Fails members whose system ID differs from the first one's. Two clusters can have the same name."""
+    known = [(check, check.status) for check in checks if check.status and check.status.system_id]
+    for check, status in known[1:]:
         first = known[0][1]
         if status.system_id != first.system_id:
             detail = f"its system ID is {status.system_id}, and that of {first.name} is {first.system_id}"
-            walk.fail("agent", Diagnosis(Verdict.OTHER_CLUSTER, *split_address(walk.address), detail))
+            check.fail("agent", Diagnosis(Verdict.OTHER_CLUSTER, *split_address(check.address), detail))
 
 
-def _describe(walk: Walk) -> str:
-    lines = [click.style(walk.address, bold=True)]
-    for hop in walk.hops:
+def _describe(check: PathCheck) -> str:
+    lines = [click.style(check.address, bold=True)]
+    for hop in check.hops:
         mark, colour = _MARKS[hop.state]
         lines.append(f"  {click.style(f'{mark:<4}', fg=colour)}  {hop.name:<8}  {printable(hop.detail)}")
         if hop.fix:

@@ -1,4 +1,4 @@
-"""The way to one member, hop by hop, as far as the first that fails."""
+"""Checks the path to one member hop by hop (DNS, TCP, TLS, agent, token, PostgreSQL), up to the first failure."""
 
 import asyncio
 import ssl
@@ -32,13 +32,13 @@ class Hop:
 
 
 @dataclass
-class Walk:
+class PathCheck:
     address: str
     client: Client
     tls: ssl.SSLContext | None
     has_token: bool
     timeout: float
-    """For each hop."""
+    """The time limit of each hop."""
     hops: list[Hop] = field(default_factory=list)
     status: Status | None = None
 
@@ -46,7 +46,7 @@ class Walk:
     def is_healthy(self) -> bool:
         return all(hop.state != "failed" for hop in self.hops)
 
-    async def go(self) -> None:
+    async def run(self) -> None:
         host, port = split_address(self.address)
         found: list[str] = []
 
@@ -61,10 +61,10 @@ class Walk:
         hops: dict[str, Callable[[], Awaitable[str | None]]] = {
             "name": name,
             "tcp": tcp,
-            "tls": lambda: self._shake_hands(host, found, port),
-            "agent": self._ask_status,
-            "token": self._try_token,
-            "postgres": self._knock_on_postgres,
+            "tls": lambda: self._check_tls(host, found, port),
+            "agent": self._check_agent,
+            "token": self._check_token,
+            "postgres": self._check_postgres,
         }
         for hop, take in hops.items():
             try:
@@ -75,8 +75,8 @@ class Walk:
             self.hops.append(Hop(hop, "ok", detail) if detail else Hop(hop, "skipped", _WHY_SKIPPED[hop]))
 
     def fail(self, hop: str, diagnosis: Diagnosis) -> None:
-        """Ends the walk at this hop, even if it had gone further."""
-        # A reset is how a mesh turns away a caller that has no sidecar.
+        """Records a failure at this hop, and drops the results of any later hops."""
+        # A service mesh resets the connection of a caller that has no sidecar.
         may_be_in_mesh = self.client.may_be_in_mesh or diagnosis.verdict is Verdict.RESET
         fix = replace(diagnosis, may_be_in_mesh=may_be_in_mesh).fix
         if hop == "postgres" and self.status and self.status.phase is not Phase.RUNNING:
@@ -95,7 +95,7 @@ class Walk:
         return (await self._open(host, found, port))[1]
 
     async def _open(self, host: str, found: list[str], port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """To any of a name's addresses, as every caller does."""
+        """Connects to any one of the name's IP addresses, as other clients do."""
         tries = (asyncio.wait_for(asyncio.open_connection(ip, port), self.timeout) for ip in found)
         results = await asyncio.gather(*tries, return_exceptions=True)
         opened = [result for result in results if isinstance(result, tuple)]
@@ -104,11 +104,14 @@ class Walk:
         if opened:
             return opened[0]
         errors = [result for result in results if isinstance(result, OSError)]
-        # A family that this machine lacks says least about the member.
-        telling = next((error for error in errors if isinstance(error, TimeoutError | ConnectionError)), errors[0])
-        raise _failure(telling, Stage.CONNECTING, host, port)
+        # An error from an IP family that this machine lacks says nothing about the member, so other errors are
+        # preferred.
+        most_relevant = next(
+            (error for error in errors if isinstance(error, TimeoutError | ConnectionError)), errors[0]
+        )
+        raise _failure(most_relevant, Stage.CONNECTING, host, port)
 
-    async def _shake_hands(self, host: str, found: list[str], port: int) -> str | None:
+    async def _check_tls(self, host: str, found: list[str], port: int) -> str | None:
         if not self.tls:
             return None
         with closing(await self._connect(host, found, port)) as writer:
@@ -118,7 +121,7 @@ class Walk:
                 raise _failure(error, Stage.TALKING, host, port) from error
             return f"the certificate is good until {writer.get_extra_info('peercert')['notAfter']}"
 
-    async def _ask_status(self) -> str:
+    async def _check_agent(self) -> str:
         reply = (await self.client.call("GET", self.address, "/pg/status", timeout=self.timeout)).body
         try:
             self.status = status = Status.model_validate(reply)
@@ -127,14 +130,14 @@ class Walk:
         role = f", {status.intended_role}" if status.intended_role else ""
         return f"{status.name} of cluster {status.cluster}{role}, {status.phase}"
 
-    async def _try_token(self) -> str | None:
+    async def _check_token(self) -> str | None:
         if not self.has_token:
             return None
         await self.client.call("GET", self.address, "/peer/v1/ping", timeout=self.timeout)
         return "accepted"
 
-    async def _knock_on_postgres(self) -> str:
-        """A sidecar takes any connection, so only PostgreSQL's own byte proves that it is there."""
+    async def _check_postgres(self) -> str:
+        """A sidecar accepts any connection, so only a reply from PostgreSQL proves that it is reachable."""
         assert self.status
         host, port = split_address(self.status.pg_address)
         reader, writer = await self._open(host, await self._resolve(host, port), port)

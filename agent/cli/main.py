@@ -55,7 +55,7 @@ def _report(message: str) -> None:
         logging.getLogger("agent").error("%s", message)
     else:
         click.echo(f"pgpod: {message}", err=True)
-    # The kubelet makes this file. Anywhere else it must not be left behind in /dev.
+    # Only the kubelet creates this file. Outside Kubernetes the agent must not leave one behind in /dev.
     with suppress(OSError), open(os.open(_TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC), "w", errors="replace") as file:
         file.write(f"{message}\n")
 

@@ -16,12 +16,12 @@ from agent.wire.operations import Operation
 from agent.wire.status import DOWN_ON_PURPOSE, ClusterReply, Phase, SilentMember, Status
 
 _COLUMNS = ("MEMBER", "ADDRESS", "ROLE", "PHASE", "READY", "TIMELINE", "POSITION", "LAG", "ARCHIVE")
-_DISPENSABLE = ("POSITION", "ADDRESS")
+_OPTIONAL_COLUMNS = ("POSITION", "ADDRESS")
 _NOTHING = "-"
 
 
 def console() -> Console:
-    """Into a pipe nothing is wrapped or cut."""
+    """Output to a pipe is never wrapped or truncated."""
     return Console(width=None if sys.stdout.isatty() else 10_000, highlight=False)
 
 
@@ -65,7 +65,7 @@ def cluster_view(cluster: ClusterReply) -> RenderableType:
 def _table(rows: list[tuple[list[str], str]]) -> Table:
     """A narrow terminal loses the columns that matter least, rather than folding every row."""
     widths = {name: 2 + max([len(name), *(len(row[at]) for row, _ in rows)]) for at, name in enumerate(_COLUMNS)}
-    for name in _DISPENSABLE:
+    for name in _OPTIONAL_COLUMNS:
         if sum(widths.values()) - 2 > console().width:
             del widths[name]
     table = Table(*widths, box=None, pad_edge=False, header_style="bold")
@@ -117,13 +117,13 @@ def print_operation(operation: Operation) -> None:
     seconds = sum(step.seconds for step in operation.steps)
     click.echo(printable(f"{operation.kind} {operation.state}" + (f" in {seconds:.2f} s" if operation.steps else "")))
     steps = [(step.name, f"{step.seconds:.3f} s") for step in operation.steps]
-    results = [(_in_words(key), _result_value(key, value)) for key, value in (operation.result or {}).items()]
+    results = [(_label_for_key(key), _result_value(key, value)) for key, value in (operation.result or {}).items()]
     print_fields((f"  {printable(label)}", value) for label, value in steps + results)
     for warning in operation.warnings:
         click.echo(printable(f"warning: {warning.message}"))
 
 
-def _in_words(key: str) -> str:
+def _label_for_key(key: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key.replace("timeLineID", "timeline")).lower() + ":"
 
 

@@ -26,7 +26,7 @@ from agent.wire.operations import Operation, State
 
 _CALL_SECONDS = 15
 # Long enough for a container to be restarted under a running operation.
-_SILENCE_SECONDS = 60
+_UNREACHABLE_SECONDS = 60
 _POLL_SECONDS = 0.2
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
@@ -54,21 +54,21 @@ class Target:
         return self._call("GET", path).check()
 
     def operate(self, path: str, body: dict[str, Any], on_running: Callable[[Operation], None]) -> Reply:
-        """Starts an operation and returns its last reply, once it has succeeded or failed, or the refusal."""
+        """Starts an operation and waits for it. Returns its final state, or the reply that refused it."""
         key = {"Idempotency-Key": str(uuid.uuid4())}
         reply = self._call("POST", f"{path}?wait=1s", body, key, self.token())
         if "state" not in reply.body:
             return reply
-        last_heard = time.monotonic()
+        last_reply_at = time.monotonic()
         while (operation := Operation.model_validate(reply.body)).state is State.RUNNING:
             on_running(operation)
             time.sleep(_POLL_SECONDS)
             try:
                 reply = self.get(f"/operations/{operation.id}")
-                last_heard = time.monotonic()
+                last_reply_at = time.monotonic()
             except OperationalError as error:
                 # Behind a Service, some of the calls reach a member that does not know this operation.
-                if time.monotonic() - last_heard > _SILENCE_SECONDS:
+                if time.monotonic() - last_reply_at > _UNREACHABLE_SECONDS:
                     raise OperationalError(
                         f"lost track of operation {operation.id}, which may go on: {error}"
                     ) from None
@@ -105,7 +105,7 @@ class Target:
             return read_secret_file("--token-file", self.token_file).strip()
         if token := Secrets(self.settings).read("token"):
             return token
-        # A lone member makes up its own, which no other host has any business seeing.
+        # A standalone member generates its own token, which must never be sent to another host.
         is_local = split_address(self.address)[0] in _LOOPBACK or self.address == self.settings.own_address
         state = Layout.of(self.settings).state if self.settings.pgdata else self.settings.state_dir
         if is_local and state:
@@ -114,7 +114,7 @@ class Target:
 
 
 def _local_address(settings: Settings) -> str:
-    """With TLS the member's own name, since that is what its certificate holds."""
+    """With TLS this is the member's own name, because the certificate is not valid for loopback."""
     if settings.tls_cert:
         return settings.own_address
     host = settings.listen_host

@@ -1,4 +1,4 @@
-"""`pgpod wait-proxy`: the sidecar gate, for any workload."""
+"""`pgpod wait-proxy`: runs any command once the pod's sidecar proxy is ready."""
 
 import asyncio
 import logging
@@ -20,8 +20,8 @@ from agent.wire.errors import ConfigError, OperationalError
 
 log = logging.getLogger(__name__)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_PASSED_ON = (*_STOP_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-# Other variables are the workload's business, even if they are wrong.
+_FORWARDED_SIGNALS = (*_STOP_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+# Only these are read. Other variables belong to the command, and are not validated here.
 _OWN_VARIABLES = ("PGPOD_PROXY", "PGPOD_POD_ANNOTATIONS", "PGPOD_LOG_LEVEL")
 # A shell's exit codes.
 _CANNOT_RUN, _NOT_FOUND, _SIGNALLED = 126, 127, 128
@@ -39,7 +39,7 @@ def wait_proxy(then_quit: bool, command: Sequence[str]) -> None:
     Example, as a Job's command:
       pgpod wait-proxy --quit -- pgpod bootstrap
     """
-    # Standard output is the command's.
+    # The log goes to standard error, since standard output belongs to the command.
     logging.basicConfig(stream=sys.stderr, format="pgpod: %(message)s", force=True)
     sys.exit(asyncio.run(_wait_and_run(command, then_quit)))
 
@@ -65,7 +65,7 @@ async def _wait_and_run(command: Sequence[str], then_quit: bool) -> int:
         was_ready = True
         if not command:
             return 0
-        return await _run(command) if then_quit else _become(command)
+        return await _run(command) if then_quit else _exec(command)
     finally:
         if then_quit:
             await (quit_proxy(settings) if was_ready else quit_proxy(settings, patience=0))
@@ -93,14 +93,14 @@ async def _run(command: Sequence[str]) -> int:
         child = Children().spawn(command, stdin=None, cwd=None, own_session=False)
     except OperationalError as error:
         return _report_unstarted(command, str(error))
-    for number in _PASSED_ON:
+    for number in _FORWARDED_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, child.signal, number)
     code = await child.wait()
     return code if code >= 0 else _SIGNALLED - code
 
 
-def _become(command: Sequence[str]) -> int:
-    """With nothing to do afterwards, no Python need stay in memory."""
+def _exec(command: Sequence[str]) -> int:
+    """Replaces this process with the command, so that Python does not stay in memory."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
@@ -109,6 +109,6 @@ def _become(command: Sequence[str]) -> int:
         return _report_unstarted(command, f"cannot run {command[0]}: {getattr(error, 'strerror', error)}")
 
 
-def _report_unstarted(command: Sequence[str], words: str) -> int:
-    log.error("%s; check the command after --", words)
+def _report_unstarted(command: Sequence[str], message: str) -> int:
+    log.error("%s; check the command after --", message)
     return _CANNOT_RUN if shutil.which(command[0], os.F_OK) else _NOT_FOUND

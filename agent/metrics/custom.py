@@ -27,7 +27,7 @@ ALL_QUERIES_SECONDS = 5
 _RECOVERY_IN_PROGRESS = "55000"
 _SYNTAX_ERROR = "42601"
 _ANY_DATABASE = ""
-"""`postgres`, or another if that is gone."""
+"""Stands for the database `postgres`, or another one if that has been dropped."""
 _DATABASES = "SELECT datname FROM pg_database WHERE datallowconn AND NOT datistemplate ORDER BY 1"
 
 
@@ -51,7 +51,7 @@ class CustomQueries:
         self._logged: set[str] = set()
 
     def forget(self) -> None:
-        """Drops what `cache_seconds` has kept."""
+        """Drops the results that were cached for `cache_seconds`."""
         self._results = {}
 
     async def collect(self, page: Page, *, is_primary: bool) -> None:
@@ -61,13 +61,13 @@ class CustomQueries:
         loaded = await asyncio.to_thread(self._files.load)
         problems = dict(loaded.refused)
         chosen = await asyncio.to_thread(self._choose, loaded.queries, is_primary, problems)
-        visit = _Visit(self._connect)
+        runner = _QueryRunner(self._connect)
         try:
-            # The slowest go last, so that they alone suffer when time runs out.
+            # The slowest queries run last, so that only they fail when time runs out.
             order = sorted(chosen, key=lambda key: self._results[key].seconds if key in self._results else 0)
-            self._results = {key: await self._result(key, chosen[key], visit) for key in order}
+            self._results = {key: await self._result(key, chosen[key], runner) for key in order}
         finally:
-            visit.close()
+            runner.close()
         for key in chosen:
             result = self._results[key]
             page.extend(result.page)
@@ -92,13 +92,13 @@ class CustomQueries:
                     chosen[key] = query
         return chosen
 
-    async def _result(self, key: str, query: Query, visit: "_Visit") -> _Result:
+    async def _result(self, key: str, query: Query, runner: "_QueryRunner") -> _Result:
         started = time.monotonic()
         last = self._results.get(key)
         if last and last.query == query and started < last.good_until:
             return last
         try:
-            rows = await visit.rows_of(query, self._default_database)
+            rows = await runner.rows_of(query, self._default_database)
             page = await asyncio.to_thread(page_of, query, self._version, rows)
         except OperationalError as error:
             is_for_a_primary = isinstance(error, SqlError) and error.sqlstate == _RECOVERY_IN_PROGRESS
@@ -117,8 +117,11 @@ def _names_used(family: Family) -> list[str]:
     return [family.name + end for end in (("", "_bucket", "_sum", "_count") if family.kind == "histogram" else ("",))]
 
 
-class _Visit:
-    """One scrape's use of PostgreSQL, on one connection at a time. A kept one would block DROP DATABASE."""
+class _QueryRunner:
+    """Runs one scrape's queries, on one connection at a time.
+
+    A connection that stayed open would block DROP DATABASE.
+    """
 
     def __init__(self, connect: Callable[[str], Session]) -> None:
         self._connect = connect
@@ -148,7 +151,7 @@ class _Visit:
         return rows
 
     async def _fetch_at_most(self, database: str, statement: str, most_bytes: int) -> tuple[list[dict[str, Any]], int]:
-        """The rows and their size. What cannot be a subquery, such as SHOW, runs as it is written and unmeasured."""
+        """Returns the rows and their size. A statement that cannot be a subquery, such as SHOW, has no size limit."""
         try:
             if not _is_show(statement):
                 rows = await self._fetch(database, limited(statement, most_bytes))
@@ -172,19 +175,21 @@ class _Visit:
             self.close()
             self._open = (database, self._connect(database))
         session = self._open[1]
-        # The server's own limit ends the query; ours, a little later, is for a server that hangs.
-        patience = seconds + 0.25
+        # statement_timeout normally ends the query. The slightly longer client timeout is for a server that hangs.
+        client_timeout = seconds + 0.25
         try:
             await session.query(
-                f"BEGIN READ ONLY; SET LOCAL statement_timeout = {seconds * 1000:.0f}", timeout=patience
+                f"BEGIN READ ONLY; SET LOCAL statement_timeout = {seconds * 1000:.0f}", timeout=client_timeout
             )
-            # Preparing refuses a second statement, which could end the read-only transaction.
+            # A prepared statement cannot contain a second command, which could end the read-only transaction.
             if _is_show(statement):
-                rows = await session.query(statement, timeout=patience, prepare=True)
+                rows = await session.query(statement, timeout=client_timeout, prepare=True)
             else:
-                await session.query(f"DECLARE rows NO SCROLL CURSOR FOR {statement}", timeout=patience, prepare=True)
-                rows = await session.query(f"FETCH {MOST_ROWS + 1} FROM rows", timeout=patience)
-            await session.query("ROLLBACK", timeout=patience)
+                await session.query(
+                    f"DECLARE rows NO SCROLL CURSOR FOR {statement}", timeout=client_timeout, prepare=True
+                )
+                rows = await session.query(f"FETCH {MOST_ROWS + 1} FROM rows", timeout=client_timeout)
+            await session.query("ROLLBACK", timeout=client_timeout)
         except SqlError as error:
             self.close()
             if isinstance(error, SqlTimeout) or error.sqlstate == "57014":

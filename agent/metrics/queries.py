@@ -7,14 +7,14 @@ from typing import Any
 
 from agent.metrics.query_file import Query, parse_query
 from agent.settings.model import Settings
-from agent.settings.yaml_file import Usage, parse_yaml, read_limited
+from agent.settings.yaml_file import ExpandedSize, parse_yaml, read_limited
 from agent.wire.errors import ConfigError
 
 _DEEPEST_CONFIG_MAP = 3
 
 
 @dataclass
-class Loaded:
+class LoadedQueries:
     queries: dict[str, Query] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
     """Each entry that is not a query, and why."""
@@ -30,19 +30,22 @@ def check_queries(settings: Settings) -> list[str]:
 
 
 class QueryFiles:
-    """Compares content, since a ConfigMap changes by swapping a link. A spoilt file keeps its last good queries."""
+    """Reloads a file when its content changes, since a ConfigMap is updated by swapping a link.
+
+    A file that becomes invalid keeps its last good queries.
+    """
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
-        self._known: dict[Path, tuple[bytes, Loaded]] = {}
+        self._known: dict[Path, tuple[bytes, LoadedQueries]] = {}
         self.errors: list[str] = []
 
-    def load(self) -> Loaded:
+    def load(self) -> LoadedQueries:
         """Of two entries with one key the later wins, as in CloudNativePG."""
         self.errors = []
         known = {}
         for path in self._files():
-            last = self._known.get(path, (b"", Loaded()))
+            last = self._known.get(path, (b"", LoadedQueries()))
             try:
                 content = read_limited(path)
                 known[path] = last if content == last[0] else (content, _parse_file(content, path))
@@ -50,7 +53,7 @@ class QueryFiles:
                 self.errors.append(str(error))
                 known[path] = last
         self._known = known
-        merged = Loaded()
+        merged = LoadedQueries()
         for _, loaded in known.values():
             merged.queries |= loaded.queries
             merged.refused |= loaded.refused
@@ -64,10 +67,10 @@ class QueryFiles:
                 yield path
 
 
-def _parse_file(content: bytes, path: Path) -> Loaded:
-    loaded = Loaded()
-    usage = Usage()
-    for key, entry in _entries(parse_yaml(content, str(path), usage), str(path), usage):
+def _parse_file(content: bytes, path: Path) -> LoadedQueries:
+    loaded = LoadedQueries()
+    expanded = ExpandedSize()
+    for key, entry in _entries(parse_yaml(content, str(path), expanded), str(path), expanded):
         try:
             loaded.queries[key] = parse_query(key, entry)
         except ValueError as error:
@@ -75,7 +78,7 @@ def _parse_file(content: bytes, path: Path) -> Loaded:
     return loaded
 
 
-def _entries(document: Any, origin: str, usage: Usage) -> Iterator[tuple[str, Any]]:
+def _entries(document: Any, origin: str, expanded: ExpandedSize) -> Iterator[tuple[str, Any]]:
     if document is None:
         return
     if not isinstance(document, dict):
@@ -85,6 +88,6 @@ def _entries(document: Any, origin: str, usage: Usage) -> Iterator[tuple[str, An
             inner = f"{origin}, data.{key}"
             if origin.count(", data.") > _DEEPEST_CONFIG_MAP:
                 raise ConfigError(f"{origin[:200]} holds ConfigMaps within ConfigMaps; keep only the outer one")
-            yield from _entries(parse_yaml(str(text or "").encode(errors="replace"), inner, usage), inner, usage)
+            yield from _entries(parse_yaml(str(text or "").encode(errors="replace"), inner, expanded), inner, expanded)
     else:
         yield from document.items()

@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from agent.metrics.page import PREFIX, Family, Kind
 
-# It takes only the blanks after it. Blanks that two neighbours could share would make the time exponential.
+# The pattern matches only trailing blanks. If two neighbours could match the same blanks, the time would be
+# exponential.
 _COMPARISON = re.compile(r"(?:(>=|<=|==|!=|[><=!])\s*)?v?([0-9]{1,9}(?:\.[0-9]{1,9}){0,2})(?:\.[x*]){0,2}(?:\s+|\Z)")
 _LONGEST_RANGE = 200
 _LONGEST_NAME = 200
@@ -18,11 +19,11 @@ _OPERATORS |= dict.fromkeys(("", "=", "=="), operator.eq) | dict.fromkeys(("!", 
 
 
 def version_matches(wanted: str, version: str) -> bool:
-    """Whether PostgreSQL's version lies in a range such as `>=14.0.0 <17.0.0 || 18.x`. No range takes all."""
+    """Whether PostgreSQL's version is in a range such as `>=14.0.0 <17.0.0 || 18.x`. An empty range matches all."""
     have = [*map(int, re.findall(r"[0-9]+", re.split(r"[^0-9.]", version)[0])), 0, 0]
     if len(wanted) > _LONGEST_RANGE:
         raise ValueError(f"a version range has at most {_LONGEST_RANGE} characters; shorten it")
-    verdicts = []
+    matches = []
     for alternative in wanted.split("||") if wanted.strip() else ():
         if not re.fullmatch(f"(?:{_COMPARISON.pattern})+", alternative.strip()):
             raise ValueError(f"{wanted!r} is not a version range such as '>=14.0.0 <17.0.0'")
@@ -30,8 +31,8 @@ def version_matches(wanted: str, version: str) -> bool:
         for sign, digits in _COMPARISON.findall(alternative):
             limit = [int(part) for part in digits.split(".")]
             holds &= _OPERATORS[sign](have[: len(limit)], limit)
-        verdicts.append(holds)
-    return any(verdicts) or not verdicts
+        matches.append(holds)
+    return any(matches) or not matches
 
 
 def _version_range(text: str) -> str:
@@ -48,11 +49,11 @@ def _plain_name(text: str) -> str:
 
 
 VersionRange = Annotated[str, AfterValidator(_version_range)]
-Usage = Literal["DISCARD", "LABEL", "COUNTER", "GAUGE", "MAPPEDMETRIC", "DURATION", "HISTOGRAM"]
+ColumnUsage = Literal["DISCARD", "LABEL", "COUNTER", "GAUGE", "MAPPEDMETRIC", "DURATION", "HISTOGRAM"]
 
 
 class _Entry(BaseModel):
-    """Both tools pass over keys that they do not know, so their files may hold some."""
+    """Unknown keys are ignored, as CloudNativePG and postgres_exporter ignore them."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -65,7 +66,7 @@ class _Entry(BaseModel):
 
 
 class Column(_Entry):
-    usage: Annotated[Usage, BeforeValidator(lambda usage: usage.upper() if isinstance(usage, str) else usage)]
+    usage: Annotated[ColumnUsage, BeforeValidator(lambda usage: usage.upper() if isinstance(usage, str) else usage)]
     name: str = ""
     description: str = ""
     metric_mapping: dict[str, float] = Field(default_factory=dict)
@@ -79,8 +80,10 @@ class Query(_Entry):
     predicate_query: str = ""
     primary: bool = False
     master: bool = False
-    """To CloudNativePG "only on the primary", to postgres_exporter "only in one database". So it runs on replicas
-    too, where a query that cannot work in recovery is passed over."""
+    """This means "only on the primary" to CloudNativePG, and "only in one database" to postgres_exporter.
+
+    So the query also runs on replicas, and is skipped there if it cannot work in recovery.
+    """
     cache_seconds: float = Field(0, ge=0, allow_inf_nan=False)
     runonserver: VersionRange = ""
     target_databases: Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = []
@@ -118,7 +121,10 @@ class Query(_Entry):
 
 
 def _kind(column: Column, name: str) -> Kind:
-    """Dashboards depend on the name, so where it contradicts the type by Prometheus' rules, the type gives way."""
+    """Returns `unknown` if the name contradicts the type by Prometheus' rules.
+
+    Dashboards depend on the name, so it stays.
+    """
     if column.usage == "HISTOGRAM":
         return "histogram"
     if name.endswith(("_count", "_sum", "_bucket")) or name.endswith("_total") != (column.usage == "COUNTER"):
@@ -127,7 +133,7 @@ def _kind(column: Column, name: str) -> Kind:
 
 
 def parse_query(key: str, entry: Any) -> Query:
-    """Raises ValueError, with words that name the field."""
+    """Raises ValueError, with a message that names the field."""
     if not isinstance(entry, dict):
         raise ValueError("expected a mapping with query and metrics")
     try:

@@ -1,4 +1,4 @@
-"""Turns the rows of a custom query into samples, by the conversions of the two exporters whose files it reads."""
+"""Turns the rows of a custom query into samples, converting values as CloudNativePG and postgres_exporter do."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,10 @@ MOST_SAMPLE_CHARACTERS = 16 << 20
 
 
 def page_of(query: Query, version: str, rows: Iterable[Mapping[str, Any]]) -> Page:
-    """All of the rows or `OperationalError`: one series given twice would make Prometheus drop samples at random."""
+    """Converts all rows or raises `OperationalError`.
+
+    A duplicate series would make Prometheus drop samples at random.
+    """
     page = Page()
     columns, families = query.columns(version), query.families(version)
     label_columns = [key for key in columns if key not in families]

@@ -1,4 +1,4 @@
-"""The metrics that need no query: each beside where its value comes from."""
+"""The metrics that need no SQL, each with the function that gives its value."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ Labelled = Mapping[tuple[str, ...], float | None]
 
 
 @dataclass(frozen=True)
-class Moment:
+class ScrapeSnapshot:
     settings: Settings
     layout: Layout
     status: Status
@@ -39,32 +39,32 @@ class Moment:
         return self.is_up and not self.status.is_primary
 
     def position(self, lsn: str) -> int | None:
-        """With PostgreSQL down a status holds the control file's old positions, which must not pose as fresh."""
+        """None while PostgreSQL is down, because the status then has old positions from the control file."""
         return parse_lsn(lsn) if self.is_up and lsn else None
 
 
 @dataclass(frozen=True)
 class Reading:
     family: Family
-    read: Callable[[Moment], float | Labelled | None]
+    read: Callable[[ScrapeSnapshot], float | Labelled | None]
 
-    def add_to(self, page: Page, moment: Moment) -> None:
-        found = self.read(moment)
+    def add_to(self, page: Page, snapshot: ScrapeSnapshot) -> None:
+        found = self.read(snapshot)
         for labels, value in found.items() if isinstance(found, Mapping) else [((), found)]:
             page.add(self.family, value, labels)
 
 
-def _reading(name: str, help: str, read: Callable[[Moment], float | Labelled | None], *labels: str) -> Reading:
+def _reading(name: str, help: str, read: Callable[[ScrapeSnapshot], float | Labelled | None], *labels: str) -> Reading:
     return Reading(family(name, help, *labels), read)
 
 
-def _identity(now: Moment) -> Labelled:
+def _identity(now: ScrapeSnapshot) -> Labelled:
     status = now.status
     return {(status.cluster, status.name, status.instance_manager_version, status.postgres_version): 1}
 
 
-def _volumes(now: Moment, blocks: str) -> Labelled:
-    """Not the archive's: that may be a network mount that hangs."""
+def _volumes(now: ScrapeSnapshot, blocks: str) -> Labelled:
+    """The archive's volume is left out, since it may be a network mount that hangs."""
     sizes: dict[tuple[str, ...], float | None] = {}
     tablespaces = [(f"tablespace {link.name}", link) for link in tablespace_links(now.layout.pgdata)]
     for name, path in (("data", now.layout.pgdata), ("wal", now.layout.wal), *tablespaces):
@@ -74,8 +74,8 @@ def _volumes(now: Moment, blocks: str) -> Labelled:
     return sizes
 
 
-def _certificates(now: Moment) -> Labelled:
-    """A chain fails with its first expiry; a bundle of authorities keeps old ones beside the new."""
+def _certificates(now: ScrapeSnapshot) -> Labelled:
+    """A chain is valid until its first certificate expires, and a CA bundle until its last one does."""
     own, authority = now.settings.tls_cert, now.settings.tls_ca
     return {
         ("member",): min(expiry_times(own), default=None) if own else None,
@@ -83,7 +83,7 @@ def _certificates(now: Moment) -> Labelled:
     }
 
 
-def _resident_bytes(_: Moment) -> int:
+def _resident_bytes(_: ScrapeSnapshot) -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 

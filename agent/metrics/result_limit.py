@@ -12,7 +12,10 @@ _TERMINATOR = re.compile(r";\s*(?:--.*)?\Z")
 
 
 def limited(statement: str, most_bytes: int) -> str:
-    """The same rows, each with the size of all so far in `BYTES_COLUMN`. A failing cast is SQL's way to raise."""
+    """Wraps a query so that it fails once its rows exceed `most_bytes`.
+
+    Each row gets the running total in `BYTES_COLUMN`. Plain SQL cannot raise an error, so an invalid cast does that.
+    """
     return f"""WITH pgpod_row AS MATERIALIZED ({_without_terminator(statement)}
     ) SELECT * FROM (
         SELECT *, sum(octet_length(pgpod_row::text)) OVER (ROWS UNBOUNDED PRECEDING) AS {BYTES_COLUMN} FROM pgpod_row
@@ -25,7 +28,10 @@ def is_too_large(error: SqlError) -> bool:
 
 
 def _without_terminator(statement: str) -> str:
-    """Where this takes part of a literal for the end, the quote is left open, and PostgreSQL reports a syntax error."""
+    """Removes the final semicolon and comments.
+
+    If that cuts into a string literal, PostgreSQL reports a syntax error.
+    """
     lines = statement.split("\n")
     while len(lines) > 1 and lines[-1].strip()[:2] in ("", "--"):
         lines.pop()

@@ -11,7 +11,7 @@ from agent.archive.service import Archive
 from agent.metrics import catalog
 from agent.metrics.figures import AgentFigures
 from agent.metrics.page import Histogram, Page
-from agent.metrics.readings import READINGS, Moment
+from agent.metrics.readings import READINGS, ScrapeSnapshot
 from agent.metrics.statistics import QUICK_VIEWS, SIZE_VIEWS, Statement
 from agent.postgres.config import MONITOR_ROLE
 from agent.postgres.layout import Layout
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _STATEMENT_SECONDS = 1.5
 _REQUEST_BOUNDS = (0.001, 0.01, 0.1, 1.0, 10.0)
 _OPERATION_BOUNDS = (0.25, 1.0, 5.0, 30.0, 300.0, 3600.0)
-_UNASKED_OPERATIONS = ("failover", "handover", "takeover")
+_AUTOMATIC_OPERATIONS = ("failover", "handover", "takeover")
 _USUAL_OUTCOMES = (200, 202, 401, 409, 500)
 _METHODS = frozenset({"GET", "HEAD", "POST", "OPTIONS"})
 # A longer page is written in a thread, so that probes are answered meanwhile.
@@ -61,8 +61,8 @@ class Metrics:
         self._request_times: dict[str, Histogram] = {}
         self._operations: Counter[tuple[str, str]] = Counter()
         self._operation_times: dict[str, Histogram] = {}
-        # At zero from the start, since increase() does not see a series' first sample.
-        for kind in _UNASKED_OPERATIONS:
+        # These counters start at zero, since Prometheus' increase() ignores the first sample of a series.
+        for kind in _AUTOMATIC_OPERATIONS:
             self._expect_operation(kind)
         self._background = TaskOwner()
         self._scrape: asyncio.Task[bytes] | None = None
@@ -93,7 +93,7 @@ class Metrics:
         self._request_times[route].observe(seconds)
 
     def expect_call(self, route: str, kind: str) -> None:
-        """Starts the counters of a changing route at zero. Such calls are rare, and the first must be seen too."""
+        """Starts a POST route's counters at zero, so that increase() also sees its first call."""
         self._requests.update({(route, "POST", status): 0 for status in _USUAL_OUTCOMES})
         self._expect_operation(kind)
 
@@ -107,7 +107,7 @@ class Metrics:
         self._operation_times[kind].observe(seconds)
 
     async def render(self) -> bytes:
-        """Scrapes that overlap share one reading, so a crowd of them costs PostgreSQL no more than one."""
+        """Concurrent scrapes share one result, so that many of them cost PostgreSQL no more than one."""
         if not self._scrape or self._scrape.done():
             self._scrape = self._background.start(self._read())
         return await asyncio.shield(self._scrape)
@@ -129,11 +129,11 @@ class Metrics:
         elif self._custom:
             self._custom.forget()
         archive = self._archive
-        moment = Moment(
+        snapshot = ScrapeSnapshot(
             self._settings, self._layout, status, is_up, self._figures(), archive.status(), archive.figures()
         )
         for reading in READINGS:
-            reading.add_to(page, moment)
+            reading.add_to(page, snapshot)
         self._add_observations(page)
         return page.render() if len(page) < _SAMPLES_ON_THE_LOOP else await asyncio.to_thread(page.render)
 

@@ -1,6 +1,6 @@
 """PostgreSQL's own statistics: each query, beside the metrics that its columns become.
 
-Labels are states, lock modes, databases, replicas and slots: nothing that a client can make up at will.
+Labels are limited to states, lock modes, databases, replicas and slots, so a client cannot create series at will.
 """
 
 from collections.abc import Mapping, Sequence
@@ -171,7 +171,7 @@ QUICK_VIEWS = (
     ),
 )
 
-# These walk directories, so they are asked apart: on a slow disk the rest still arrives.
+# These walk directories, so they run as a separate statement. On a slow disk the other statistics still arrive.
 SIZE_VIEWS = (
     _view(
         "pg_database WHERE datallowconn AND NOT datistemplate",
@@ -183,7 +183,7 @@ SIZE_VIEWS = (
 
 
 class Statement:
-    """Several views in one round trip."""
+    """One SQL statement that reads several views in a single round trip."""
 
     def __init__(self, views: Sequence[View], major: int) -> None:
         self._major = major

@@ -1,8 +1,8 @@
-"""The rules of the data's own pg_hba.conf, and whether a closing rule for everyone follows them.
+"""Reads the data directory's own pg_hba.conf, and decides whether the closing rule is added to it.
 
-Access is never wider than a person made it. So the closing rule is there only for data that asks for it: data that
-pgpod made says so in its pg_hba.conf, and data that the first release took over has a file that says so. Both travel
-with clones, rewinds and backups.
+The closing rule is a final `host all all all <method>`. It must not widen the access that a person configured, so it is
+added only for data that asks for it. Data that pgpod initialized has a comment in its pg_hba.conf, and data that the
+first release took over has a marker file. Clones, rewinds and backups carry both along.
 """
 
 import re
@@ -23,20 +23,23 @@ _INHERITED_RULE_TEXT = (
     b"# Format 1. While this file exists, pgpod ends pg_hba with a rule for every role, as the release that\n"
     b"# took this data over did. Delete it and run `pgpod reload` to do without that rule.\n"
 )
-# In the state directory: no release that always added the rule is the last to have used it.
-_SETTLED = "access-format-1"
+# This file in the state directory shows that a release which adds the rule only on request has run here.
+_MIGRATED_MARKER = "access-format-1"
 _TOKEN = re.compile(r'#.*|(?:"[^"]*+"?|[^\s",#])++')
 
 
 @dataclass
 class OwnRules:
     lines: list[str] = field(default_factory=list)
-    """Each stands alone: includes are expanded, continued lines joined, and paths absolute."""
+    """The rules, with includes expanded, continued lines joined and paths made absolute."""
     loopback_lines: list[str] = field(default_factory=list)
-    """Those that trusted a loopback address, without their method."""
+    """The rules that had `trust` for a loopback address, without their method."""
     asks_for_closing_rule: bool = False
     unreadable: Path | None = None
-    """The rules end where this file should have been, since it might have refused whom a later rule admits."""
+    """A file that could not be read.
+
+    All later rules are dropped, since it might have rejected someone whom they admit.
+    """
 
 
 def read_own_rules(file: Path) -> OwnRules:
@@ -67,14 +70,14 @@ def _add_file(rules: OwnRules, reader: FileReader, file: Path, depth: int) -> No
 
 @lru_cache(maxsize=8)
 def _parse(text: str, file: Path) -> list[tuple[str, str]]:
-    """Each entry's kind, which is `rule`, `loopback` or a directive to include, and its text."""
+    """Returns each entry's kind (`rule`, `loopback` or an include directive) and its text."""
     entries = []
     for line in _lines(text):
         words = _words(line)
         if len(words) == 2 and words[0] in INCLUDES:
             entries.append((words[0], words[1].replace('"', "")))
         elif words:
-            rule = _TOKEN.sub(lambda token: _standing_alone(token[0], file), line).strip()
+            rule = _TOKEN.sub(lambda token: _with_absolute_path(token[0], file), line).strip()
             entries.append(
                 ("loopback", rule.rpartition("trust")[0].strip()) if trusts_loopback(rule) else ("rule", rule)
             )
@@ -82,7 +85,10 @@ def _parse(text: str, file: Path) -> list[tuple[str, str]]:
 
 
 def files_named_in_rules(text: str) -> list[tuple[str, str]]:
-    """Each directive to include and its path, in pg_hba.conf, pg_ident.conf or a list. `@name` counts as one."""
+    """Returns each include directive and its path in pg_hba.conf, pg_ident.conf or a name list.
+
+    `@file` counts as one.
+    """
     named = []
     for words in map(_words, _lines(text)):
         if len(words) == 2 and words[0] in INCLUDES:
@@ -99,8 +105,8 @@ def _words(line: str) -> list[str]:
     return [word for word in _TOKEN.findall(line) if word[0] != "#"]
 
 
-def _standing_alone(token: str, file: Path) -> str:
-    """`@name` is a file of names beside the one that mentions it."""
+def _with_absolute_path(token: str, file: Path) -> str:
+    """Makes the path in `@file` absolute, since it is relative to the file that mentions it. Drops comments."""
     if token[0] == "@" and len(token) > 1:
         return "@" + quote_name(str(file.parent / token[1:].replace('"', "")))
     return "" if token[0] == "#" else token
@@ -109,8 +115,9 @@ def _standing_alone(token: str, file: Path) -> str:
 def after_init_scripts(text: str, shown_rule: str, *, keeps_rule: bool) -> tuple[str, list[str]]:
     """Init scripts see the closing rule as a line of pg_hba.conf, as they do in the official image.
 
-    If they changed or removed that line, the file is theirs and gets no closing rule. Otherwise the line goes, unless
-    it is to stay. Also returns the rules that trust and come after it, which that image would never reach.
+    If the scripts changed or removed that line, the file gets no closing rule. Otherwise the line is removed, unless
+    `keeps_rule` is set. Returns the new text, and the `trust` rules after that line, which the official image would
+    never reach.
     """
     lines = text.split("\n")
     if shown_rule not in lines:
@@ -124,7 +131,7 @@ def after_init_scripts(text: str, shown_rule: str, *, keeps_rule: bool) -> tuple
 
 
 def inherit_closing_rule(layout: Layout, data: Path) -> None:
-    """For data that the first release ran, whose clients may depend on the rule. Blocks."""
+    """Keeps the closing rule for data that the first release ran, whose clients may depend on it. Blocks."""
     if not read_own_rules(data / "pg_hba.conf").asks_for_closing_rule and not (data / INHERITED_RULE).exists():
         try:
             write_atomically(data / INHERITED_RULE, _INHERITED_RULE_TEXT, layout.account)
@@ -135,10 +142,10 @@ def inherit_closing_rule(layout: Layout, data: Path) -> None:
 
 
 def settle_closing_rule(layout: Layout, *, has_run_this_data: bool) -> None:
-    """Once for each state directory, before this release stores anything else there."""
+    """Migrates a state directory of the first release, once. Call it before anything else is stored there."""
     with suppress(OSError):
-        if not (layout.state / _SETTLED).exists():
+        if not (layout.state / _MIGRATED_MARKER).exists():
             if has_run_this_data:
                 inherit_closing_rule(layout, layout.pgdata)
-            (layout.state / _SETTLED).touch(0o600)
+            (layout.state / _MIGRATED_MARKER).touch(0o600)
             sync_path(layout.state)

@@ -1,4 +1,4 @@
-"""Keeps ALTER SYSTEM, which outranks every other file, from outranking the agent."""
+"""Comments out the lines of postgresql.auto.conf (ALTER SYSTEM) that would override the agent's parameters."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -28,27 +28,30 @@ class AutoConf:
         return ""
 
     def as_written(self) -> str:
-        """With everything that a person set."""
+        """Returns the file's text with the lines that the agent commented out put back."""
         return uncomment(uncomment(self._read(), _OWNED), _SUSPENDED)
 
-    def _mended(self, owned: Collection[str], suspended: Collection[str]) -> str | None:
+    def _new_text(self, owned: Collection[str], suspended: Collection[str]) -> str | None:
         text = self._read()
-        mended = comment_out(comment_out(uncomment(text, _SUSPENDED), suspended, _SUSPENDED), owned, _OWNED)
+        new_text = comment_out(comment_out(uncomment(text, _SUSPENDED), suspended, _SUSPENDED), owned, _OWNED)
         # The recovery target of restored data must stay until it is reached.
-        return None if mended == text or is_prepared(self._layout.pgdata) else mended
+        return None if new_text == text or is_prepared(self._layout.pgdata) else new_text
 
-    def mend(self, owned: Collection[str], suspended: Collection[str], then: Callable[[], object] | None) -> bool:
-        """Comments out `owned` for good, and `suspended` until it is no longer named. Returns whether it did.
+    def comment_out_overrides(
+        self, owned: Collection[str], suspended: Collection[str], then: Callable[[], object] | None
+    ) -> bool:
+        """Comments out `owned` permanently, and `suspended` while it is passed. Returns whether the file changed.
 
-        With `then`, a thread writes and calls that afterwards, so that a stalled disk holds nobody up.
+        With `then`, it returns False at once, and a thread writes the file and calls `then`. That keeps a stalled disk
+        from blocking the event loop.
         """
 
         def write() -> bool:
-            if (text := self._mended(owned, suspended)) is not None:
+            if (text := self._new_text(owned, suspended)) is not None:
                 write_atomically(self.path, text.encode(errors="surrogateescape"), self._layout.account)
             return text is not None
 
-        def write_and_tell() -> None:
+        def write_and_notify() -> None:
             try:
                 if write() and then:
                     then()
@@ -56,9 +59,9 @@ class AutoConf:
                 log.error("cannot write %s: %s", self.path, error.strerror)
 
         is_busy = self._writing is not None and not self._writing.done()
-        if not is_busy and self._mended(owned, suspended) is None:
+        if not is_busy and self._new_text(owned, suspended) is None:
             return False
         if then is None:
             return self._writer.submit(write).result()
-        self._writing = self._writer.submit(write_and_tell)
+        self._writing = self._writer.submit(write_and_notify)
         return False

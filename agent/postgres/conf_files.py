@@ -52,13 +52,13 @@ class FileReader:
 
 
 def read_settings(file: Path) -> dict[str, FileSetting]:
-    """The last value of each name. What cannot be read is left out, and PostgreSQL reports it."""
+    """Returns the last value of each parameter. Unreadable files are skipped, since PostgreSQL reports them itself."""
     return dict(_settings_in(FileReader(), file, 0))
 
 
 @lru_cache(maxsize=8)
 def _assignments(text: str) -> list[tuple[str, str]]:
-    """The files are read at every change of role, and seldom change."""
+    """This is cached, because the files are read at every role change and seldom change."""
     return list(read_assignments(text))
 
 

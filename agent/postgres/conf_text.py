@@ -1,4 +1,4 @@
-"""The syntax of PostgreSQL's own files, so that no user's text can become anything but a value."""
+"""Parses and quotes the syntax of PostgreSQL's configuration files, so that a user's text always stays a value."""
 
 import ipaddress
 import re
@@ -21,11 +21,11 @@ def assignments(parameters: Mapping[str, str]) -> str:
 
 
 def comment_out(text: str, names: Collection[str], prefix: str = "# set by pgpod instead: ") -> str:
-    def mend(line: str) -> str:
+    def comment_line(line: str) -> str:
         match = _ASSIGNMENT.match(line)
         return prefix + line if match and match[1].lower() in names else line
 
-    return "\n".join(map(mend, text.split("\n")))
+    return "\n".join(map(comment_line, text.split("\n")))
 
 
 def uncomment(text: str, prefix: str) -> str:
@@ -61,7 +61,7 @@ def read_numbers(text: str, names: Collection[str]) -> dict[str, int]:
 
 
 def quote_name(name: str) -> str:
-    """For pg_hba.conf and `synchronous_standby_names`."""
+    """Quotes a name for pg_hba.conf or `synchronous_standby_names`."""
     return '"' + name.replace('"', '""') + '"'
 
 

@@ -35,7 +35,7 @@ _MEGABYTE = 1 << 20
 # Some network file systems report exabytes, of which a quarter is more than PostgreSQL accepts. Others report 0.
 _MOST_MEGABYTES = (1 << 31) - 1
 _DEFAULT_LIMITS = dict(zip(SHARED_LIMITS, (100, 8, 10, 0, 64), strict=True))
-# The user's own, but what the agent sets for a while must hold: a failover or the archive's backlog depends on it.
+# Users may set these, but the agent's temporary values must win: a failover or the archive's spool depends on them.
 _OUTRANK_ALTER_SYSTEM = {"recovery_min_apply_delay", "wal_recycle"}
 
 
@@ -55,11 +55,11 @@ class Configuration:
         self._settings = settings
         self._layout = layout
         self._auto_conf = AutoConf(layout)
-        # Not PostgreSQL's own names, since barman would restore these files over the data directory's.
+        # The files avoid PostgreSQL's usual names, since barman would restore them over the data directory's own.
         self.file = layout.run / "pgpod.conf"
         self.hba_file = layout.run / "pgpod-hba.conf"
         self.warnings: list[StatusWarning] = []
-        """About what was last rendered."""
+        """Warnings about the configuration that was last rendered."""
 
     def render(
         self,
@@ -68,9 +68,10 @@ class Configuration:
         pems: Pems | None,
         reload: Callable[[], object] | None = None,
     ) -> bool:
-        """Whether anything changed that a running server must reload.
+        """Writes the configuration files. Returns whether a running server must reload.
 
-        With `reload`, nothing waits for a write to the data volume: a thread makes it, and then calls that.
+        With `reload`, a change to postgresql.auto.conf is written in a thread, which then calls `reload`. So the caller
+        never waits for the data volume.
         """
         layout = self._layout
         owned = self._owned(layout.pgdata, layout.run, for_role)
@@ -90,11 +91,13 @@ class Configuration:
                 *access_warnings(layout.pgdata, hba_file, rules, inherits_rule),
                 *settings_warnings(self._settings, self._own_file(layout.pgdata), written),
             ]
-        for_good = owned.keys() & {*OWNED_PARAMETERS, *OWNED_WITH_TLS}
-        return self._auto_conf.mend(for_good, owned.keys() & _OUTRANK_ALTER_SYSTEM, reload) or any(changed)
+        permanently_owned = owned.keys() & {*OWNED_PARAMETERS, *OWNED_WITH_TLS}
+        return self._auto_conf.comment_out_overrides(
+            permanently_owned, owned.keys() & _OUTRANK_ALTER_SYSTEM, reload
+        ) or any(changed)
 
     def render_private(self, pgdata: Path, directory: Path, parameters: Mapping[str, str]) -> Path:
-        """For a server that only the agent talks to, on a socket in `directory`."""
+        """Writes the configuration of a server that only the agent talks to, on a socket in `directory`."""
         private = {"listen_addresses": "", "unix_socket_directories": str(directory), "archive_mode": "off"}
         owned = self._owned(pgdata, directory, private | {"ssl": "off"})
         account = self._layout.account
@@ -105,7 +108,7 @@ class Configuration:
 
     def _text(self, pgdata: Path, parameters: Mapping[str, str], owned: Mapping[str, str]) -> bytes:
         include = f"include_if_exists {quote_value(str(self._own_file(pgdata)))}\n"
-        # Read back from the server, it shows which parameters that has loaded.
+        # The agent reads this hash back from the server, to see which parameters it has loaded.
         digest = hashlib.sha256(ascii(sorted(parameters.items())).encode()).hexdigest()
         owned = {**owned, "pgpod.parameters_sha256": digest}
         text = assignments(self._defaults()) + include + assignments(parameters) + assignments(owned)
@@ -118,7 +121,7 @@ class Configuration:
         volume = os.statvfs(self._layout.wal if self._layout.wal.is_dir() else self._layout.state)
         megabytes = min(volume.f_blocks * volume.f_frsize // _MEGABYTE or _MOST_MEGABYTES, _MOST_MEGABYTES)
         defaults = {
-            # Huge pages that the node has and the pod may not use end in a bus error.
+            # PostgreSQL crashes with a bus error if the node has huge pages that the pod may not use.
             "huge_pages": "off",
             "max_slot_wal_keep_size": f"{max(megabytes // 4, 32)}MB",
             "max_replication_slots": "32",
@@ -134,9 +137,9 @@ class Configuration:
     def _owned(self, pgdata: Path, directory: Path, for_role: Mapping[str, str]) -> dict[str, str]:
         settings = self._settings
         sockets = [directory]
-        if settings.socket_dir and self._may_write_in(settings.socket_dir):
+        if settings.socket_dir and self._can_create_socket_in(settings.socket_dir):
             sockets.append(settings.socket_dir)
-        worked_out = {
+        computed = {
             "config_file": f"{directory}/{self.file.name}",
             "data_directory": str(pgdata),
             "external_pid_file": f"{directory}/postgres.pid",
@@ -146,9 +149,9 @@ class Configuration:
             "port": str(settings.pgport),
             "unix_socket_directories": ",".join(quote_name(str(path)) for path in sockets),
         } | ({"archive_library": ""} if "archive_command" in for_role else {})
-        return enforced_parameters(worked_out | dict(for_role), major_version(pgdata) or SUPPORTED_MAJORS[-1])
+        return enforced_parameters(computed | dict(for_role), major_version(pgdata) or SUPPORTED_MAJORS[-1])
 
-    def _may_write_in(self, directory: Path) -> bool:
+    def _can_create_socket_in(self, directory: Path) -> bool:
         if not os.access(directory, os.W_OK):
             return False
         found, account = directory.stat(), self._layout.account
@@ -168,12 +171,13 @@ class Configuration:
         if inherits_rule or (rules.asks_for_closing_rule and not rules.unreadable):
             lines.append(f"host all all all {method}")
         elif not rules.unreadable:
-            # Behind a sidecar everyone comes from loopback, so these ask for a password, and yield to every other rule.
+            # Behind a sidecar every client comes from loopback. So rules that trusted loopback now authenticate, and
+            # come last.
             lines += [f"{line} {method}" for line in rules.loopback_lines]
         return "".join(f"{line}\n" for line in lines if line.strip() and not line.lstrip().startswith("#"))
 
     def _as_written(self, user: UserConfig) -> dict[str, FileSetting]:
-        """What would be in force if the agent owned nothing."""
+        """Returns the settings that would be in force if the agent overrode none."""
         auto_conf = self._auto_conf
         return (
             read_settings(self._own_file(self._layout.pgdata))

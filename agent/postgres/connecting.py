@@ -124,13 +124,14 @@ class LocalServer:
         try:
             return await attempt()
         except psycopg.Error as error:
-            # Let in one moment and refused the next, it is competing with clients for the last slot.
+            # The server accepted a login just now and refuses this one, so clients are competing for the last
+            # connection slot.
             raise SqlError(error_message(error), TOO_MANY_CONNECTIONS) from error
 
     async def _ask_for_sqlstate(self, parameters: Mapping[str, str]) -> str | None:
-        """Why the server refuses a connection: '' if it no longer does, None if it does not say.
+        """Returns the SQLSTATE with which the server refuses a login: '' if it now accepts, and None if it sends none.
 
-        libpq reports a refusal as text alone, in the server's language. The code is only on the wire.
+        libpq reports a refusal only as text in the server's language, so this speaks the wire protocol itself.
         """
         pairs = b"".join(f"{name}\0{value}\0".encode() for name, value in parameters.items()) + b"\0"
         with suppress(OSError, asyncio.IncompleteReadError):

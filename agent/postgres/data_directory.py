@@ -1,4 +1,4 @@
-"""What a data directory holds, and moving a whole one in or out so that a kill at any instant loses nothing.
+"""Inspects a data directory, and moves one into or out of PGDATA so that a kill at any instant loses nothing.
 
 PGDATA may be a mount point, which cannot be renamed, so its entries are moved one by one. A directory in the
 state directory marks a move as under way, and the next start finishes it.
@@ -57,7 +57,11 @@ def is_moving(layout: Layout) -> bool:
 
 
 def clear_staging(layout: Layout, *, makes_own_tablespaces: bool = False) -> None:
-    """`makes_own_tablespaces`: any tablespace of the next data is new, so it can be deleted along with that data."""
+    """Empties the staging directory.
+
+    Pass `makes_own_tablespaces` if all tablespaces of the next staged data will be new, so that they can be deleted
+    along with it.
+    """
     flag = layout.state / _OWN_TABLESPACES
     if flag.exists():
         locations.delete_tablespaces(layout.staging, major_version(layout.staging))
@@ -70,7 +74,7 @@ def clear_staging(layout: Layout, *, makes_own_tablespaces: bool = False) -> Non
 
 
 def move_in(layout: Layout) -> None:
-    """The staging directory is whole and synced; from here on it counts."""
+    """Makes the staging directory PGDATA. It must be complete and synced."""
     rename_durably(layout.staging, layout.state / _ARRIVING)
     finish_moving(layout)
 
@@ -92,7 +96,7 @@ def finish_moving(layout: Layout) -> None:
         _finish_leaving(layout, leaving)
     if arriving.exists():
         layout.account.make_directory(layout.pgdata)
-        locations.bring_in(layout, arriving)
+        locations.move_staged_parts_in(layout, arriving)
         _move_entries(arriving, layout.pgdata, entries(arriving), version_first=False)
         arriving.rmdir()
         sync_path(layout.state)
@@ -106,8 +110,9 @@ def _finish_leaving(layout: Layout, leaving: Path) -> None:
     if not name_file.exists():
         write_atomically(name_file, locations.new_copy_name().encode(), layout.account)
     layout.account.make_directory(pgdata)
-    # Moving a directory rewrites its `..`, which takes the right to write in it. It can still go along with PGDATA.
-    stuck = [name for name in entries(pgdata) if _is_closed_directory(pgdata / name)]
+    # Moving a directory needs write permission on it, to update its `..`. Those without it move along with PGDATA
+    # itself.
+    stuck = [name for name in entries(pgdata) if _is_unwritable_directory(pgdata / name)]
     _move_entries(pgdata, leaving, [name for name in entries(pgdata) if name not in stuck], version_first=True)
     if stuck:
         try:
@@ -118,18 +123,18 @@ def _finish_leaving(layout: Layout, leaving: Path) -> None:
             ) from error
         layout.account.make_directory(pgdata)
     name = name_file.read_text()
-    locations.take_out(layout, leaving, name, major_version(leaving))
+    locations.set_parts_aside(layout, leaving, name, major_version(leaving))
     layout.account.make_directory(layout.set_aside)
     rename_durably(leaving, layout.set_aside / name)
     name_file.unlink()
 
 
-def _is_closed_directory(path: Path) -> bool:
+def _is_unwritable_directory(path: Path) -> bool:
     return not path.is_symlink() and path.is_dir() and not os.access(path, os.W_OK)
 
 
 def _move_entries(source: Path, target: Path, names: list[str], *, version_first: bool) -> None:
-    """PG_VERSION is there only while everything else is, so that nobody can start half a directory."""
+    """PG_VERSION leaves first and arrives last, so that nobody can start a server on half a directory."""
     for name in sorted(names, key=lambda name: (name == "PG_VERSION") != version_first):
         if os.path.lexists(target / name):
             raise OperationalError(f"{target / name} is in the way of {source / name}; move one of them elsewhere")
@@ -152,11 +157,11 @@ def newest_set_aside(layout: Layout) -> list[Path]:
 
 
 def discard_set_aside(layout: Layout) -> None:
-    """Renamed first, so that a half-deleted copy never passes for a whole one."""
+    """The copies are renamed before they are deleted, so that a half-deleted one is never taken for a complete one."""
     if layout.set_aside.exists():
         rename_durably(layout.set_aside, layout.state / f"{_DISCARDED}-{locations.new_copy_name()}")
     locations.discard_set_aside_parts(layout)
-    for doomed in layout.state.glob(f"{_DISCARDED}*"):
-        shutil.rmtree(doomed, ignore_errors=True)
-        if doomed.exists():
-            log.warning("%s holds files of another user, which cannot be deleted; delete them as that user", doomed)
+    for discarded in layout.state.glob(f"{_DISCARDED}*"):
+        shutil.rmtree(discarded, ignore_errors=True)
+        if discarded.exists():
+            log.warning("%s holds files of another user, which cannot be deleted; delete them as that user", discarded)

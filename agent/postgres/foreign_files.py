@@ -29,7 +29,10 @@ def _entries(pgdata: Path) -> Iterator[Path]:
 
 
 def unreadable(layout: Layout) -> list[Path]:
-    """What makes a base backup, a clone of this member and a rewind against it fail."""
+    """Returns the files that PostgreSQL cannot read.
+
+    They make base backups, clones and rewinds from this member fail.
+    """
     found = []
     for path in _entries(layout.pgdata):
         if path.exists() and not layout.account.may(os.R_OK | (os.X_OK if path.is_dir() else 0), path):
@@ -48,7 +51,10 @@ def links(pgdata: Path) -> dict[str, str]:
 
 
 def make_way_for_rewind(layout: Layout) -> None:
-    """pg_rewind overwrites or removes every one of these files, and a refusal half-way would ruin the data."""
+    """Makes these files writable, or moves them aside.
+
+    pg_rewind replaces them all, and failing half-way would ruin the data.
+    """
     account, kept = layout.account, layout.set_aside / new_copy_name().replace("data", "files")
     for path in list(_entries(layout.pgdata)):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Where everything lies: the data directory, the agent's durable state, and what is made anew at each start."""
+"""The agent's paths: PGDATA, the durable state directory, and the run directory that each start recreates."""
 
 import hashlib
 import os
@@ -23,16 +23,19 @@ class Layout:
     state: Path
     """Durable, and on the same file system as the data."""
     run: Path
-    """Sockets, rendered configuration and passwords; in memory where possible, so a full disk spares it."""
+    """Holds sockets, rendered configuration and passwords.
+
+    It is in memory if possible, so it works with a full disk.
+    """
     account: Account
     wal_dir: Path | None = None
     """Where `wal` is to link to."""
     member: str = ""
-    """Whose data this is, as written into the locations outside PGDATA."""
+    """The member and cluster name, which is written into tablespace and WAL directories to mark who uses them."""
 
     @classmethod
     def of(cls, settings: Settings) -> "Layout":
-        """Looks, and changes nothing."""
+        """Works out the paths without changing anything on disk."""
         assert settings.pgdata
         pgdata = Path(os.path.realpath(settings.pgdata))
         account = Account.for_data(pgdata)
@@ -63,7 +66,7 @@ class Layout:
 
 
 def mount_point_of(path: Path) -> Path:
-    """From the mount table, because a bind mount keeps its device number yet refuses a rename."""
+    """Reads the mount table, because a bind mount has the same device number and yet refuses a rename."""
     mounts = {
         re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), line.split(" ")[4])
         for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines()
@@ -89,8 +92,8 @@ def _run_directory(pgdata: Path, state: Path, account: Account) -> Path:
     name = run_directory_name(str(account.uid), pgdata)
     for parent in ("/dev/shm", os.environ.get("TMPDIR", tempfile.tempdir or "/tmp"), "/tmp"):
         path = Path(parent, name)
-        is_squatted = os.path.lexists(path) and (path.is_symlink() or path.stat().st_uid != account.uid)
+        is_foreign = os.path.lexists(path) and (path.is_symlink() or path.stat().st_uid != account.uid)
         is_plain = re.fullmatch(rf"[\w/.-]{{1,{_LONGEST_SOCKET_DIRECTORY}}}", str(path), re.ASCII)
-        if is_plain and os.access(parent, os.W_OK) and not is_squatted and not account.first_closed_directory(path):
+        if is_plain and os.access(parent, os.W_OK) and not is_foreign and not account.first_closed_directory(path):
             return path
     return state / "run"

@@ -1,6 +1,6 @@
 """Carries configuration that is linked into PGDATA through a clone and a rewind. Everything here blocks.
 
-pg_basebackup leaves links out, so a clone would lack the primary's pg_hba.conf or postgresql.conf without a word.
+pg_basebackup skips symbolic links, so a clone would silently lack the primary's pg_hba.conf or postgresql.conf.
 """
 
 import logging
@@ -16,7 +16,7 @@ from agent.system.files import sync_path, write_atomically
 
 log = logging.getLogger(__name__)
 _USUAL_FILES = ("postgresql.conf", "postgresql.auto.conf", "pg_hba.conf", "pg_ident.conf")
-# More than this is no configuration, but a directory of logs or dumps.
+# A link to more than this is assumed to lead to logs or dumps, and not to configuration.
 _MOST_FILES = 200
 _MOST_BYTES = 16 << 20
 _LIST = b"""
@@ -32,7 +32,7 @@ select path, size, isdir from found limit %d
 
 
 def mirror_links(primary: PrimaryConnection, layout: Layout, clone: Path, links: Mapping[str, str] | None) -> None:
-    """Makes the same link where it leads to the same content here, and a copy of the primary's content elsewhere."""
+    """Recreates the primary's links whose targets have the same content here, and copies the others' content."""
     for name, target in (dict.fromkeys(_USUAL_FILES, "") if links is None else links).items():
         place = clone / name
         if Path(name).is_absolute() or ".." in Path(name).parts or os.path.lexists(place):
@@ -40,7 +40,7 @@ def mirror_links(primary: PrimaryConnection, layout: Layout, clone: Path, links:
         if not place.parent.resolve().is_relative_to(clone.resolve()):
             continue
         contents = _read_from_primary(primary, name)
-        # A relative link is meant from PGDATA, where the clone is not yet.
+        # A relative link is resolved from PGDATA, although the clone is still in the staging directory.
         here = Path(os.path.normpath((layout.pgdata / name).parent / target))
         if target and here.exists() and (contents is None or _is_same(contents, name, here)):
             place.symlink_to(target)
@@ -83,7 +83,10 @@ def _is_same(contents: Mapping[str, bytes | None], name: str, here: Path) -> boo
 
 
 def replace_links_by_files(layout: Layout, links: Mapping[str, str]) -> None:
-    """pg_rewind sees the primary's links as files, and refuses a link in their place. It also reads the settings."""
+    """pg_rewind sees the primary's links as files, and refuses a link in their place.
+
+    The content is copied, since it also reads the settings.
+    """
     for name in links:
         place = layout.pgdata / name
         target = place.resolve()
@@ -97,7 +100,7 @@ def replace_links_by_files(layout: Layout, links: Mapping[str, str]) -> None:
 
 
 def restore_links(layout: Layout, links: Mapping[str, str]) -> None:
-    """A member's own links outlast a rewind, in place of what came from the primary."""
+    """Puts the member's own links back after a rewind, in place of what came from the primary."""
     for name, target in links.items():
         place = layout.pgdata / name
         if place.is_dir() and not place.is_symlink():

@@ -1,7 +1,7 @@
 """Data outside PGDATA: the WAL directory and the tablespaces. Everything here blocks.
 
-A location may be a mount point, so it can neither be renamed nor have a sibling. What the agent keeps there lies in a
-work area inside it, under a name that backup tools pass over:
+A location may be a mount point, so it cannot be renamed, and nothing can be put beside it. The agent therefore keeps
+its files in a work area inside the location, under a name that backup tools skip:
 
     staging/     its part of the data directory that is being made
     data-<time>/ its part of a data directory that was set aside
@@ -57,7 +57,7 @@ def in_use(layout: Layout) -> dict[Path, Path]:
 
 
 def wal_location(layout: Layout) -> Path | None:
-    """The setting; or else where the data that this member last had kept its WAL."""
+    """Returns PGPOD_WAL_DIR, or else the WAL directory of this member's previous data."""
     former = layout.state / _FORMER_WAL
     return layout.wal_dir or (former.resolve() if former.is_dir() else None)
 
@@ -89,18 +89,18 @@ def part_bytes(link: Path, major: int | None) -> int:
 def stage_wal(layout: Layout, system_id: str | None = None, *, may_set_aside: bool = True) -> Path | None:
     """An empty directory for the staging directory's pg_wal to link to; None if the WAL lives in PGDATA.
 
-    WAL that is there already is set aside if it was this member's, or belongs to `system_id` and to no member.
+    Existing WAL is set aside if it was this member's, or if it belongs to `system_id` and no member has marked it.
     """
     if not (location := wal_location(layout)):
         return None
-    left = wal_entries(location)
-    if left and not may_set_aside:
+    leftovers = wal_entries(location)
+    if leftovers and not may_set_aside:
         raise OperationalError(
-            f"PGDATA is empty, but the WAL directory {location} holds {left[0].name}, so a cluster has been here; "
+            f"PGDATA is empty, but the WAL directory {location} holds {leftovers[0].name}, so a cluster has been here; "
             "mount its data volume, or move those files away to start afresh"
         )
-    is_abandoned = bool(left and system_id) and wal_system_id(location) == system_id
-    return _stage(layout, location, left, is_abandoned=is_abandoned)
+    is_abandoned = bool(leftovers and system_id) and wal_system_id(location) == system_id
+    return _stage(layout, location, leftovers, is_abandoned=is_abandoned)
 
 
 def stage_tablespace(layout: Layout, location: Path, major: int) -> Path:
@@ -108,15 +108,15 @@ def stage_tablespace(layout: Layout, location: Path, major: int) -> Path:
     return _stage(layout, location, _tablespace_entries(location, major), is_abandoned=False)
 
 
-def _stage(layout: Layout, location: Path, left: list[Path], *, is_abandoned: bool) -> Path:
+def _stage(layout: Layout, location: Path, leftovers: list[Path], *, is_abandoned: bool) -> Path:
     area = work_area(layout, location)
     check_not_shared(layout, location)
-    if left:
+    if leftovers:
         check_not_served(location)
-    if left and not is_abandoned and not _users(area):
+    if leftovers and not is_abandoned and not _users(area):
         raise OperationalError(
-            f"{location} holds {left[0].name}, which is not known to be this member's; give each member a volume of "
-            "its own at that path, or move the files away if no server uses them"
+            f"{location} holds {leftovers[0].name}, which is not known to be this member's; give each member a volume "
+            "of its own at that path, or move the files away if no server uses them"
         )
     try:
         mark_as_used(layout, location)
@@ -124,10 +124,10 @@ def _stage(layout: Layout, location: Path, left: list[Path], *, is_abandoned: bo
         raise OperationalError(
             f"cannot write in {location}: {error.strerror}; mount a writable volume there"
         ) from error
-    if left:
+    if leftovers:
         copy = area / new_copy_name()
         layout.account.make_directory(copy)
-        move_all(left, copy)
+        move_all(leftovers, copy)
         log.warning("files that earlier data left in %s are now in %s; delete them when not needed", location, copy)
     with suppress(FileNotFoundError):
         shutil.rmtree(area / _STAGING)
@@ -145,7 +145,11 @@ def wal_system_id(location: Path) -> str | None:
 
 
 def check_not_served(location: Path) -> None:
-    """While this member's server is down. Names prove nothing, since a copy or a restore may have its source's."""
+    """Fails if a running PostgreSQL uses the location.
+
+    Call it while this member's server is down. Marker files are not enough, since a copy or a restore may have the same
+    member name as its source.
+    """
     if pid := server_using(location):
         raise OperationalError(
             f"{location} is used by a running PostgreSQL (process {pid}); give this member a volume of its own at "
@@ -154,7 +158,12 @@ def check_not_served(location: Path) -> None:
 
 
 def _own_marker(layout: Layout) -> str:
-    """The ID outlasts a change of the member's name, and the name outlasts the loss of the data volume."""
+    """Returns the marker's file name, whose ID survives renaming the member.
+
+    The file holds the member's name, which survives losing the data volume.
+
+    The file holds the member's name, which survives losing the data volume.
+    """
     path = layout.state / _KNOWN / "id"
     if not path.exists():
         layout.account.make_directory(path.parent)
@@ -189,7 +198,7 @@ def mark_as_used(layout: Layout, location: Path) -> None:
 
 
 def _known_areas(layout: Layout) -> Iterator[Path]:
-    """Those that no other member has taken over since."""
+    """Yields the work areas that this member has used, except those that another member has taken over."""
     for link in (layout.state / _KNOWN).glob("*"):
         if link.is_symlink() and link.is_dir():
             users = _users(link)
@@ -204,13 +213,13 @@ def clear_staged(layout: Layout) -> None:
 
 
 def delete_tablespaces(data: Path, major: int | None) -> None:
-    """Only for data that made its tablespaces itself, and is being thrown away."""
+    """Use it only on data that created its tablespaces itself, and is being discarded."""
     for link in tablespace_links(data):
         for path in _tablespace_entries(link, major):
             shutil.rmtree(path)
 
 
-def bring_in(layout: Layout, data: Path) -> None:
+def move_staged_parts_in(layout: Layout, data: Path) -> None:
     """Moves the staged parts of `data`, which is about to become PGDATA, to their locations."""
     for link in links(data):
         staged = link.readlink()
@@ -230,7 +239,7 @@ def bring_in(layout: Layout, data: Path) -> None:
         staged.rmdir()
 
 
-def take_out(layout: Layout, data: Path, name: str, major: int | None) -> None:
+def set_parts_aside(layout: Layout, data: Path, name: str, major: int | None) -> None:
     """Sets aside the parts of `data`, which was PGDATA, each on its own volume, and points its links at them."""
     for link in links(data):
         # A relative link was written for its place in PGDATA.
@@ -263,40 +272,40 @@ def discard_set_aside_parts(layout: Layout) -> None:
     for part in set_aside_parts(layout):
         rename_durably(part, part.with_name(f"discarded-{part.name}"))
     for area in _known_areas(layout):
-        for doomed in area.glob("discarded-*"):
-            shutil.rmtree(doomed, ignore_errors=True)
+        for discarded in area.glob("discarded-*"):
+            shutil.rmtree(discarded, ignore_errors=True)
 
 
 def shelter_from_rewind(layout: Layout) -> None:
-    """pg_rewind deletes whatever the primary lacks, in every location. So what was set aside moves to the state."""
+    """Moves set-aside data to the state directory, since pg_rewind deletes whatever the primary lacks."""
     for location in in_use(layout).values():
         for part in sorted(work_area(layout, location).glob("data-*")):
-            shelter = layout.set_aside / "parts" / f"{part.name}-{quote(os.fsencode(location), safe='')[-150:]}"
-            if not shelter.exists():
-                _copy_to_state(layout, part, shelter)
+            destination = layout.set_aside / "parts" / f"{part.name}-{quote(os.fsencode(location), safe='')[-150:]}"
+            if not destination.exists():
+                _copy_to_state(layout, part, destination)
             for link in links(layout.set_aside / part.name):
                 if link.readlink() == part:
-                    point_link(layout, link, shelter)
+                    point_link(layout, link, destination)
             shutil.rmtree(part)
 
 
-def _copy_to_state(layout: Layout, part: Path, shelter: Path) -> None:
-    draft = shelter.with_name(f".{shelter.name}")
-    shutil.rmtree(draft, ignore_errors=True)
+def _copy_to_state(layout: Layout, part: Path, destination: Path) -> None:
+    temporary = destination.with_name(f".{destination.name}")
+    shutil.rmtree(temporary, ignore_errors=True)
     if (size := tree_bytes(part)) > (free := free_bytes(layout.state)) * 0.9:
         raise OperationalError(
             f"pg_rewind would delete the old data in {part}, whose {format_size(size)} do not fit into the "
             f"{format_size(free)} that are free in {layout.set_aside}; move it elsewhere, or delete it"
         )
     layout.account.make_directory(layout.set_aside)
-    layout.account.make_directory(shelter.parent)
-    copy_tree(layout, sorted(part.iterdir()), draft)
-    rename_durably(draft, shelter)
-    log.warning("the old data in %s is now in %s, since pg_rewind would delete it", part, shelter)
+    layout.account.make_directory(destination.parent)
+    copy_tree(layout, sorted(part.iterdir()), temporary)
+    rename_durably(temporary, destination)
+    log.warning("the old data in %s is now in %s, since pg_rewind would delete it", part, destination)
 
 
 def remove_closed_lost_and_found(layout: Layout) -> None:
-    """pg_rewind must read every directory, on both sides. An empty one is all that goes, and fsck makes it again."""
+    """Removes an empty, unreadable lost+found, since pg_rewind must read every directory. fsck creates it again."""
     for location in in_use(layout).values():
         with suppress(OSError):
             if not layout.account.may(os.R_OK | os.X_OK, location / "lost+found"):
@@ -325,9 +334,12 @@ def move_all(paths: list[Path], target: Path) -> None:
 
 
 def point_link(layout: Layout, link: Path, target: Path) -> None:
-    """In one step. The draft lies in the state directory, where PostgreSQL would not take it for a tablespace."""
-    draft = layout.state / f".link-{uuid.uuid4().hex}"
-    draft.symlink_to(target)
-    layout.account.own(draft)
-    draft.replace(link)
+    """Replaces a link atomically.
+
+    The temporary link is in the state directory, so PostgreSQL never takes it for a tablespace.
+    """
+    temporary = layout.state / f".link-{uuid.uuid4().hex}"
+    temporary.symlink_to(target)
+    layout.account.own(temporary)
+    temporary.replace(link)
     sync_path(link.parent)

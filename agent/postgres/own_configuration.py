@@ -1,6 +1,6 @@
-"""Finds the configuration in PGDATA, and keeps it through a rewind or an unasked clone. Everything here blocks.
+"""Finds the configuration in PGDATA, and keeps it through a rewind or an automatic re-clone. Everything here blocks.
 
-Both bring the primary's files, whose pg_hba.conf may admit whom this member's refuses.
+Both copy the primary's files, and its pg_hba.conf may admit clients that this member's rejects.
 """
 
 import os
@@ -18,7 +18,7 @@ _SETTINGS = ("postgresql.conf", "postgresql.auto.conf")
 _RULES = {"hba_file": "pg_hba.conf", "ident_file": "pg_ident.conf"}
 _KEY_SETTINGS = ("ssl_cert_file", "ssl_key_file", "ssl_ca_file", "ssl_crl_file", "ssl_dh_params_file")
 _DEFAULT_KEYS = ("server.crt", "server.key")
-# In the state directory, from before the data is replaced until the next start.
+# This copy is in the state directory from just before the data is replaced until the next start.
 _SAVED = "own-configuration"
 
 _Parser = Callable[[str], list[tuple[str, str]]]
@@ -63,14 +63,14 @@ def _is_managed(layout: Layout, path: Path) -> bool:
 
 
 def save(layout: Layout) -> None:
-    draft = layout.state / f".{_SAVED}"
+    temporary = layout.state / f".{_SAVED}"
     forget(layout)
-    layout.account.make_directory(draft)
+    layout.account.make_directory(temporary)
     for name in _entries(layout):
         source = layout.pgdata / name
         if source.is_symlink() or ((source.is_file() or source.is_dir()) and layout.account.may(os.R_OK, source)):
-            _copy(layout, source, draft / name)
-    rename_durably(draft, layout.state / _SAVED)
+            _copy(layout, source, temporary / name)
+    rename_durably(temporary, layout.state / _SAVED)
 
 
 def is_saved(layout: Layout) -> bool:
@@ -78,7 +78,7 @@ def is_saved(layout: Layout) -> bool:
 
 
 def put_back(layout: Layout) -> None:
-    """Does nothing unless a copy waits. It can be killed, and run again."""
+    """Restores the saved configuration, if there is one. It can be killed and run again."""
     if not is_saved(layout):
         return
     saved = layout.state / _SAVED
@@ -89,7 +89,7 @@ def put_back(layout: Layout) -> None:
     )
     for name in own:
         _copy(layout, saved / name, layout.pgdata / name)
-    # A directory of includes would otherwise hold both members' files. A usual file is better than none.
+    # Remove the primary's extra files, or an include directory would hold both members'. The four standard files stay.
     for name in set(_entries(layout)) - {*own, *map(Path, (*_SETTINGS, *_RULES.values()))}:
         if (place := layout.pgdata / name).is_symlink() or place.is_file():
             place.unlink()
@@ -98,16 +98,19 @@ def put_back(layout: Layout) -> None:
 
 
 def forget(layout: Layout) -> None:
-    """Renamed first, so that a part never passes for the whole."""
-    draft = layout.state / f".{_SAVED}"
-    shutil.rmtree(draft, ignore_errors=True)
+    """Deletes the saved copy. It is renamed first, so that a half-deleted copy is never taken for a complete one."""
+    temporary = layout.state / f".{_SAVED}"
+    shutil.rmtree(temporary, ignore_errors=True)
     if is_saved(layout):
-        rename_durably(layout.state / _SAVED, draft)
-        shutil.rmtree(draft)
+        rename_durably(layout.state / _SAVED, temporary)
+        shutil.rmtree(temporary)
 
 
 def _copy(layout: Layout, source: Path, target: Path) -> None:
-    """One link, file or directory without its content, in place of whatever is there. Nothing behind a link changes."""
+    """Copies a link, a file or a directory without its content, replacing the target.
+
+    It never writes through a link.
+    """
     is_directory = source.is_dir() and not source.is_symlink()
     if target.is_symlink() or not target.is_dir():
         if is_directory or source.is_symlink():

@@ -1,4 +1,4 @@
-"""The one owner of a postmaster. It works by signals and files, so it needs no free connection."""
+"""Starts, signals and stops the postmaster. It uses only signals and files, so it needs no free connection slot."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ from agent.wire.errors import OperationalError
 log = logging.getLogger("postgres")
 _SSL_REQUEST = struct.pack("!ii", 8, 80877103)
 _IMMEDIATE_SHUTDOWN_SECONDS = 0.5
-_COMPLAINTS_KEPT = 3
+_ERRORS_KEPT = 3
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class ShutdownTimeouts:
     """How long a shutdown waits for each thing, in seconds from its beginning."""
 
     in_all: Callable[[], float]
-    """Asked again as it goes, since a signal or a Lease can shorten it."""
+    """The overall limit. It is called repeatedly, since a signal or the Lease's deadline can shorten it."""
     for_replicas: float = 2
     for_archiver: float = 1
-    """Counted from when nothing else is left."""
+    """The wait for the archiver, counted from when the checkpoint is written and the WAL senders are gone."""
     spared_senders: Collection[int] = ()
     """WAL senders that get `for_spared` instead."""
     for_spared: float = 3
@@ -53,11 +53,11 @@ class Postmaster:
         self._on_change = on_change
         self._on_record = on_record
         self._reader: LineReader | None = None
-        self._complaints: list[str] = []
+        self._recent_errors: list[str] = []
         self._last_message = ""
         self._was_ready = self._is_prepared = False
         self.child: Child | None = None
-        """From its start until what it left behind is cleared away."""
+        """The postmaster process, from its start until `forget` is called."""
         self.started_at = 0.0
         self.is_stopping = False
 
@@ -76,7 +76,7 @@ class Postmaster:
             return False
         if not self._was_ready and says_ready(self._pgdata):
             self._was_ready = True
-            self._complaints.clear()
+            self._recent_errors.clear()
         return self._was_ready
 
     @property
@@ -87,7 +87,7 @@ class Postmaster:
         """The part of a start that touches the data volume. It blocks, and may be called in a thread beforehand."""
         if others := server_processes(self._pgdata):
             raise OperationalError(f"another PostgreSQL (process {min(others)}) works in {self._pgdata}; stop it")
-        # The number in a leftover file may by now be any process's, and PostgreSQL would refuse to start.
+        # The PID in a leftover file may now belong to another process, and PostgreSQL would then refuse to start.
         (self._pgdata / "postmaster.pid").unlink(missing_ok=True)
         self._pgdata.chmod(0o700)
         self._is_prepared = True
@@ -98,7 +98,7 @@ class Postmaster:
         self._is_prepared = False
         for socket_lock in config_file.parent.glob(".s.PGSQL.*.lock"):
             socket_lock.unlink()
-        self._complaints.clear()
+        self._recent_errors.clear()
         self._was_ready = self.is_stopping = False
         self._reader = self._reader or LineReader(self._on_lines)
         options = [f"--{name}={value}" for name, value in (overrides or {}).items()]
@@ -115,20 +115,21 @@ class Postmaster:
 
     def _on_lines(self, lines: list[str]) -> None:
         for record in parse_lines(lines):
-            # A standby that waits for WAL says so at every try: during a role change, ten times a second.
-            is_echo = record.backend == "startup" and record.message == self._last_message
+            # A standby that waits for WAL repeats its message up to ten times a second, so repeats are logged at debug
+            # level.
+            is_repeat = record.backend == "startup" and record.message == self._last_message
             self._last_message = record.message
-            log.log(logging.DEBUG if is_echo else record.level, "%s", record.message, extra={"fields": record.fields})
-            is_the_servers = record.backend in ("postmaster", "startup", "") or record.severity == "PANIC"
-            if is_the_servers and (record.level >= logging.ERROR or record.is_about_settings):
-                self._complaints = [*self._complaints, record.message][-_COMPLAINTS_KEPT:]
+            log.log(logging.DEBUG if is_repeat else record.level, "%s", record.message, extra={"fields": record.fields})
+            is_from_server = record.backend in ("postmaster", "startup", "") or record.severity == "PANIC"
+            if is_from_server and (record.level >= logging.ERROR or record.is_about_settings):
+                self._recent_errors = [*self._recent_errors, record.message][-_ERRORS_KEPT:]
             self._on_record(record)
 
     def describe_end(self) -> str:
         if self._reader:
             self._reader.drain()
         code = self.child.code if self.child else None
-        return f"PostgreSQL {describe_exit(code or 0)}" + "".join(f": {words}" for words in self._complaints)
+        return f"PostgreSQL {describe_exit(code or 0)}" + "".join(f": {text}" for text in self._recent_errors)
 
     def reload(self) -> None:
         if self.child and not self.is_stopping:
@@ -142,50 +143,55 @@ class Postmaster:
         child.signal(signal.SIGUSR1)
 
     def wake_replay(self) -> None:
-        """Told to promote just as its stream ends, replay can first sleep out the interval between its retries."""
+        """Wakes the startup process, which can sleep through a promotion that comes just as its stream ends."""
         signal_all(self._processes_titled(": startup "), signal.SIGHUP)
 
-    def _processes_titled(self, words: str) -> list[int]:
-        return [pid for pid, title in server_processes(self._pgdata).items() if words in title]
+    def _processes_titled(self, text: str) -> list[int]:
+        return [pid for pid, title in server_processes(self._pgdata).items() if text in title]
 
     def begin_stop(self) -> None:
-        """A fast shutdown. Never a smart one, under which open sessions go on committing."""
+        """Begins a fast shutdown. A smart shutdown would let open sessions go on committing."""
         if self.child and self.is_alive and not self.is_stopping:
             self.is_stopping = True
             self.child.signal(signal.SIGINT)
             if self.child.is_frozen:
                 self.child.signal(signal.SIGCONT)
 
-    async def stop(self, patience: ShutdownTimeouts, on_clean: Callable[[], None] = lambda: None) -> None:
+    async def stop(self, timeouts: ShutdownTimeouts, on_clean: Callable[[], None] = lambda: None) -> None:
         """Returns once no process is left. `on_clean` is called as soon as the last checkpoint is written."""
         self.begin_stop()
         began = clock.now()
         is_clean = False
-        alone_since: float | None = None
-        next_look = min(patience.for_replicas, 0.05)
+        only_archiver_since: float | None = None
+        next_check = min(timeouts.for_replicas, 0.05)
 
-        async def is_over() -> bool:
-            nonlocal is_clean, alone_since, next_look
+        async def has_finished() -> bool:
+            nonlocal is_clean, only_archiver_since, next_check
             waited = clock.now() - began
             if not is_clean and (control := read_control_file(self._pgdata)) and self._was_ready:
                 is_clean = control.state is ClusterState.SHUT_DOWN
                 if is_clean:
                     on_clean()
-            if self.is_alive and waited >= next_look:
-                next_look = waited + 0.02
-                if not self._hurry_senders(patience, waited) and is_clean:
-                    alone_since = alone_since or waited
-            is_only_archiving = alone_since is not None and waited - alone_since >= patience.for_archiver
-            return not self.is_alive or is_only_archiving or waited >= patience.in_all()
+            if self.is_alive and waited >= next_check:
+                next_check = waited + 0.02
+                if not self._terminate_overdue_senders(timeouts, waited) and is_clean:
+                    only_archiver_since = only_archiver_since or waited
+            is_only_archiving = (
+                only_archiver_since is not None and waited - only_archiver_since >= timeouts.for_archiver
+            )
+            return not self.is_alive or is_only_archiving or waited >= timeouts.in_all()
 
-        await poll(is_over, float("inf"))
+        await poll(has_finished, float("inf"))
         await self.kill(gently=True)
 
-    def _hurry_senders(self, patience: ShutdownTimeouts, waited: float) -> bool:
-        """Whether any is left. One whose replica is frozen holds the shutdown up, and needs SIGTERM twice."""
+    def _terminate_overdue_senders(self, timeouts: ShutdownTimeouts, waited: float) -> bool:
+        """Terminates WAL senders that are out of time, and returns whether there are any.
+
+        A sender whose replica is frozen blocks the shutdown, and needs SIGTERM twice.
+        """
         senders = self._processes_titled(": walsender ")
         for pid in senders:
-            if waited >= (patience.for_spared if pid in patience.spared_senders else patience.for_replicas):
+            if waited >= (timeouts.for_spared if pid in timeouts.spared_senders else timeouts.for_replicas):
                 signal_all([pid], signal.SIGTERM)
                 signal_all([pid], signal.SIGCONT)
         return bool(senders)
@@ -206,7 +212,7 @@ class Postmaster:
             left = server_processes(self._pgdata)
             signal_all(left, signal.SIGKILL)
             killed.update(left)
-            # One that is still exiting holds the shared memory, and would make the next start fail.
+            # A process that is still exiting holds the shared memory, and would make the next start fail.
             return not left and child.code is not None and not any(Path(f"/proc/{pid}").exists() for pid in killed)
 
         if not await poll(are_gone, 5):
@@ -227,7 +233,7 @@ def says_ready(pgdata: Path) -> bool:
 
 
 async def accepts_connections(socket_directory: Path, port: int, timeout: float) -> bool:
-    """Only a new connection shows that a postmaster hangs. This one takes no slot and leaves no log line."""
+    """Detects a hung postmaster, which only a new connection shows. This one takes no slot and leaves no log line."""
     try:
         async with asyncio.timeout(timeout):
             reader, writer = await asyncio.open_unix_connection(f"{socket_directory}/.s.PGSQL.{port}")

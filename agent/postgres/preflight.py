@@ -1,4 +1,4 @@
-"""Refuses a place that pgpod must not use, before anything on disk is changed."""
+"""Checks PGDATA, the state directory and the WAL directory before anything on disk is changed."""
 
 import os
 import re
@@ -14,13 +14,13 @@ from agent.settings.wal_dir import named_wal_dirs
 from agent.wire.errors import ConfigError
 
 # CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID and SETUID.
-_POWERS_TO_LEND_A_USER = 0b11101011
+_CAPABILITIES_TO_SWITCH_USER = 0b11101011
 
 
 def check_place(settings: Settings, layout: Layout, *, is_being_rewound: bool) -> None:
     pgdata = layout.pgdata
     where = f"PGDATA is {str(settings.pgdata)!r}"
-    _check_powers(layout)
+    _check_capabilities(layout)
     _check_access(where, pgdata, layout)
     _check_access(f"PGPOD_STATE_DIR is {str(layout.state)!r}", layout.state, layout)
     for name, wal_dir in named_wal_dirs(settings).items():
@@ -55,7 +55,10 @@ def check_place(settings: Settings, layout: Layout, *, is_being_rewound: bool) -
 
 
 def place_warnings(layout: Layout) -> list[str]:
-    """For data that the first release made, which did not refuse an unused volume."""
+    """Warns of a mounted volume that does not hold the data.
+
+    The first release initialized such data without refusing.
+    """
     if not (unused := _unused_volume(layout.pgdata)):
         return []
     return [
@@ -91,9 +94,9 @@ def _unused_volume(pgdata: Path) -> Path | None:
     return former if mount_point_of(former) == former else None
 
 
-def _check_powers(layout: Layout) -> None:
+def _check_capabilities(layout: Layout) -> None:
     held = re.search(r"^CapEff:\s*(\w+)", Path("/proc/self/status").read_text(), re.MULTILINE)
-    if layout.account.is_borrowed and held and ~int(held[1], 16) & _POWERS_TO_LEND_A_USER:
+    if layout.account.is_borrowed and held and ~int(held[1], 16) & _CAPABILITIES_TO_SWITCH_USER:
         raise ConfigError(
             "pgpod runs as root without the capabilities to run PostgreSQL as another user; "
             f"run it as user {layout.account.uid}, which needs none (--user, or runAsUser)"
@@ -120,7 +123,7 @@ def _check_access(where: str, path: Path, layout: Layout) -> None:
 
 
 def _cluster_nearby(pgdata: Path) -> Path | None:
-    """Its parent, a child, or another version's directory in the official image's layout."""
+    """Finds a data directory in PGDATA's parent, in a child, or at another version's path in the official image."""
     places = [pgdata.parent, *(pgdata / name for name in entries(pgdata)), *pgdata.glob("*/docker")]
     if pgdata.name == "docker" and re.fullmatch(r"\d+", pgdata.parent.name):
         top = pgdata.parent.parent

@@ -10,7 +10,7 @@ from agent.postgres.conf_text import read_assignments
 
 RECOVERY_SIGNAL = "recovery.signal"
 UNDER_WAY = "pgpod-recovery-under-way"
-"""PostgreSQL removes its own signal file before the new timeline is durable. This one stays until then."""
+"""Marks an unfinished recovery. PostgreSQL removes recovery.signal before the new timeline is durable."""
 _TARGETS = tuple(f"recovery_target{kind}" for kind in ("", "_lsn", "_name", "_time", "_xid"))
 
 
@@ -18,7 +18,7 @@ def is_prepared(pgdata: Path) -> bool:
     """Whether its recovery must be finished before it may start as a primary or as a standby."""
     has_signal, has_label = (pgdata / RECOVERY_SIGNAL).exists(), (pgdata / "backup_label").exists()
     if (pgdata / "standby.signal").exists():
-        # A standby of this cluster would replay past a target. Every clone has a label too, but none has a target.
+        # Started as a standby, the data would replay past its target. A clone also has a backup_label, but no target.
         return (has_signal or has_label) and bool(target_in(recovery_settings(pgdata / "postgresql.auto.conf")))
     return has_signal or (pgdata / UNDER_WAY).exists() or (has_label and lacks_first_segment(pgdata))
 
@@ -32,14 +32,14 @@ def lacks_first_segment(pgdata: Path) -> bool:
 
 
 def recovery_settings(*files: Path) -> dict[str, str]:
-    """Later files win."""
+    """Returns the recovery parameters that these files set. Later files override earlier ones."""
     found = {name: setting.value for file in files for name, setting in read_settings(file).items()}
     wanted = ("recovery_target", "recovery_end_command", "restore_command")
     return {name: value for name, value in found.items() if name.startswith(wanted) and value}
 
 
 def is_not_to_archive(pgdata: Path) -> bool:
-    """How a tool keeps a copy from writing into its source's repository."""
+    """Whether the restore tool turned archive_mode off, to keep a copy from writing into its source's repository."""
     mode = read_settings(pgdata / "postgresql.auto.conf").get("archive_mode")
     return mode is not None and mode.value.lower() in ("off", "false", "no", "0")
 

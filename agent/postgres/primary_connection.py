@@ -1,7 +1,7 @@
-"""SQL on the primary for a member that is rejoining, through a WAL sender's slot.
+"""Runs SQL on the primary for a member that is rejoining, over a replication connection.
 
-The commits that wait for this very member may hold every ordinary slot, and cancelling them would acknowledge them.
-A replication connection to a database counts towards max_wal_senders instead, and runs SQL by simple query.
+Commits that wait for this very member may hold every ordinary connection slot, and cancelling them would acknowledge
+them. A replication connection to a database counts towards max_wal_senders instead, and accepts simple queries.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _WORK_SECONDS = 60
 # Linux's struct tcp_info, up to tcpi_last_data_recv, which is in milliseconds.
 _LAST_DATA_RECEIVED = struct.Struct("52xI")
-# Room for one batch of the relay's, so that the primary writes no temporary file.
+# This work_mem fits one batch of rewind_relay.py, so that the primary writes no temporary file.
 _SETTINGS = SESSION_SETTINGS | {"work_mem": "32MB"}
 
 
@@ -72,7 +72,7 @@ class PrimaryConnection:
         cut(self._connection)
 
     async def run(self, work: Callable[["PrimaryConnection"], T]) -> T:
-        """In a thread, which has ended when this returns or is cancelled."""
+        """Runs `work` in a thread, which has ended by the time this returns or is cancelled."""
         task = asyncio.ensure_future(asyncio.to_thread(work, self))
         try:
             await asyncio.wait([task], timeout=_WORK_SECONDS)

@@ -34,7 +34,7 @@ class Programs:
 
 
 def programs_in(directory: Path) -> Programs | None:
-    """Starts a process of its own, so call it before the agent owns every wait."""
+    """Runs a subprocess, so call it before `Children` exists and reaps every child."""
     if not all(os.access(directory / name, os.X_OK) for name in _NEEDED):
         return None
     try:
@@ -46,7 +46,7 @@ def programs_in(directory: Path) -> Programs | None:
 
 
 def find_programs(bindir: Path | None, data_major: int | None) -> Programs:
-    """The named ones; else those on PATH or the newest installed, of the data's version if there is data."""
+    """Uses `bindir` if given, else PATH, else the newest installed. With data, the major version must match."""
     if bindir:
         return _check_named(bindir, data_major)
     on_path = shutil.which("postgres")

@@ -28,7 +28,7 @@ select datname from pg_database where datname = current_database() and not exist
 
 
 async def keep_roles(session: Session, settings: Settings, secrets: Secrets) -> None:
-    """Writes nothing where all is as it should be."""
+    """Creates or corrects the agent's and the application's roles. It writes nothing if they are already right."""
     await _keep_own_role(session, MONITOR_ROLE, may_replicate=False)
     if not await session.query("select where pg_has_role(%s, 'pg_monitor', 'usage')", [MONITOR_ROLE]):
         await session.query(f"alter role {MONITOR_ROLE} inherit; grant pg_monitor to {MONITOR_ROLE}")
@@ -53,7 +53,7 @@ async def own_roles_version(session: Session) -> object:
 
 
 async def _keep_own_role(session: Session, name: str, *, may_replicate: bool) -> None:
-    """CONNECT is granted by name, so that revoking it from PUBLIC later shuts neither a rewind nor the metrics out."""
+    """CONNECT is granted to the role itself, so that revoking it from PUBLIC breaks neither rewinds nor metrics."""
     options = "login replication" if may_replicate else "login noreplication"
     await _keep_role(session, name, options)
     if not await session.query(_CAN_LOG_IN, [name, may_replicate]):

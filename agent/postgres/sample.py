@@ -1,4 +1,4 @@
-"""One look at the running server, cheap enough to take for every request."""
+"""Reads the running server's state with one query, which is cheap enough to run for every request."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -9,7 +9,8 @@ from agent.postgres.session import Session, SqlError, SqlTimeout
 from agent.system import clock
 from agent.wire.lsn import parse_lsn
 
-# A status reply is due within a second. The query may take longer, so that a short stall costs no connection.
+# Callers wait this long, so that a status takes under a second. The query itself may run for longer, so that a short
+# stall does not cost the connection.
 PATIENCE_SECONDS = 0.7
 _QUERY_SECONDS = 3
 _NOT_IN_RECOVERY = "55000"
@@ -60,9 +61,9 @@ class Sample:
     taken_at: float
     is_primary: bool
     position: int
-    """Written by a primary; received by a standby, and never below `replayed`."""
+    """The LSN that a primary has written or a standby has received. It is never below `replayed`."""
     replayed: int
-    """On a primary, flushed."""
+    """The LSN that a standby has replayed or a primary has flushed."""
     wal_file: str
     timeline: int
     """0 on a standby that does not stream."""
@@ -79,7 +80,7 @@ class Sample:
     is_delaying: bool = False
     """Replay has its next record, and waits for that delay."""
     is_out_of_connections: bool = False
-    """Clients hold every slot, and the sample came through a WAL sender's."""
+    """Clients hold every connection slot, so the sample was taken over a replication connection."""
     parameters_hash: str = ""
     base_backups: list[dict[str, Any]] = field(default_factory=list)
 
@@ -113,7 +114,7 @@ class Sample:
 
 
 class Sampler:
-    """Callers that arrive together share the next query, never one that has begun, so every answer is fresh."""
+    """Concurrent callers share the next query. They never join one that has begun, so every answer is fresh."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -124,7 +125,7 @@ class Sampler:
         """Raises `SqlError`."""
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Sample] = loop.create_future()
-        timer = loop.call_later(PATIENCE_SECONDS, _give_up, future)
+        timer = loop.call_later(PATIENCE_SECONDS, _time_out, future)
         self._waiting.append(future)
         if self._task is None:
             self._task = asyncio.create_task(self._serve())
@@ -165,6 +166,6 @@ class Sampler:
         self._session.close()
 
 
-def _give_up(future: "asyncio.Future[Sample]") -> None:
+def _time_out(future: "asyncio.Future[Sample]") -> None:
     if not future.done():
         future.set_exception(SqlTimeout(f"PostgreSQL did not answer within {PATIENCE_SECONDS:g}s"))

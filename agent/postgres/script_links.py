@@ -1,4 +1,4 @@
-"""Serves init scripts that name the data directory by its final path, while the data is still in the staging directory.
+"""Supports init scripts that use PGDATA's final path while the data is still in the staging directory.
 
 Meanwhile PGDATA holds links to the configuration files, and a mark in the state directory says that it holds no data.
 """

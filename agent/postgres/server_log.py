@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from agent.postgres.log_words import UNKNOWN, english_label
 
-# A client chooses its user and database, and could put the separator there. So its address comes before them.
+# A client could put the separator into its user or database name, so those come last and cannot forge its address.
 LINE_PREFIX = "\x1f%p\x1f%b\x1f%e\x1f%r\x1f%a\x1f%u\x1f%d\x1f"
 _SESSION_FIELDS = ("client", "application", "user", "database")
 # No field can run over its separator, so the time is linear whatever a client puts into its message.
@@ -18,7 +18,7 @@ _LINE = re.compile("\x1f([0-9]{1,10})\x1f([^\x1f]*)\x1f(\\w{5})\x1f" + "([^\x1f]
 _NOT_GIVEN = {"", "00000", *UNKNOWN}
 _DETAILS = ("DETAIL", "HINT", "QUERY", "CONTEXT", "LOCATION", "STATEMENT")
 _LEVELS = {"WARNING": logging.WARNING, "ERROR": logging.ERROR, "FATAL": logging.ERROR, "PANIC": logging.ERROR}
-# A session that a shutdown ends, or that comes before the server is ready, is nothing to wake anyone for.
+# These are logged as information: a session that a shutdown ends, and a login before the server is ready.
 _ROUTINE = ("57P01", "57P03")
 _BAD_SETTING = ("22023", "42601", "42704", "F0000")
 # Before its configuration is read, the postmaster writes with the built-in prefix.
@@ -39,7 +39,7 @@ class ServerRecord:
 
     @property
     def is_about_settings(self) -> bool:
-        """The postmaster logs what is wrong in a configuration file as mere information, and then gives up."""
+        """The postmaster reports an error in a configuration file at the level LOG, and then exits."""
         has_early_prefix = "severity" not in self.fields
         return self.backend == "postmaster" and (has_early_prefix or self.fields.get("sqlstate") in _BAD_SETTING)
 
@@ -67,7 +67,7 @@ def parse_lines(lines: Iterable[str]) -> list[ServerRecord]:
                 ServerRecord(match[3], english_label(match[2]), {"pid": int(match[1]), "backend": "postmaster"})
             )
         else:
-            # That is how the postmaster refuses settings that contradict each other.
+            # The postmaster rejects contradictory settings with a bare line that begins with "postgres: ".
             records.append(ServerRecord(line, "FATAL" if line.startswith("postgres: ") else "LOG"))
         records[-1].message += continuation
     return records

@@ -1,8 +1,8 @@
-"""A kept connection to the local server, on which every query has a time limit.
+"""A persistent connection to the local server, on which every query has a time limit.
 
-When clients hold every connection slot, a superuser's session borrows a WAL sender's. When the database `postgres` is
-gone or closed, the session uses another. Either connection is given up within seconds, so that it keeps no replica
-out and blocks no DROP DATABASE.
+When clients hold every connection slot, a superuser's session connects as a WAL sender. When the database `postgres` is
+dropped or closed, the session uses another. Either fallback connection is closed within seconds, so that it neither
+keeps a replica out nor blocks DROP DATABASE.
 """
 
 import asyncio
@@ -32,9 +32,9 @@ __all__ = ["TOO_MANY_CONNECTIONS", "USUAL_DATABASE", "Session", "SqlError", "Sql
 
 USUAL_DATABASE = "postgres"
 # CREATE DATABASE and DROP DATABASE wait five seconds for other sessions to leave.
-_BORROW_SECONDS = 3
+_FALLBACK_CONNECTION_SECONDS = 3
 _SENDERS_FOR_A_CLONE = 2
-# It does not exist, takes no connections, or does not admit this role.
+# The SQLSTATEs for a database that does not exist, takes no connections, or does not admit this role.
 _DATABASE_UNUSABLE = ("3D000", "55000", "42501")
 _BAD_ENCODING = ("22021", "22P05")
 _USABLE_DATABASES = """
@@ -51,7 +51,7 @@ def settings_databases(settings: Settings) -> list[str]:
 
 
 class Session:
-    """Connects at first use and again after a loss. Callers take turns."""
+    """Connects at first use, and reconnects after a loss. Queries run one at a time."""
 
     def __init__(
         self,
@@ -72,13 +72,13 @@ class Session:
         self._usual_databases = [USUAL_DATABASE, "template1", *other_databases]
         self._seen_databases: list[str] = []
         self._connection: Connection | None = None
-        self._turn = asyncio.Lock()
-        self._is_overdue = False
+        self._lock = asyncio.Lock()
+        self._should_disconnect = False
         self._unconverted: set[str] = set()
         self.database = database or USUAL_DATABASE
-        """The one that it last connected to."""
+        """The database that the session last connected to."""
         self.is_wal_sender = False
-        """Every ordinary slot was taken when it last connected."""
+        """The session last connected as a WAL sender, because every ordinary slot was taken."""
 
     @property
     def is_connected(self) -> bool:
@@ -94,7 +94,7 @@ class Session:
     ) -> list[DictRow]:
         """The rows, or `SqlError`. A connection that died while idle is replaced, and the statement sent again."""
         try:
-            async with asyncio.timeout(timeout), self._turn:
+            async with asyncio.timeout(timeout), self._lock:
                 was_kept = self._connection is not None
                 try:
                     return await self._connect_and_execute(statement, parameters, timeout, prepare)
@@ -103,7 +103,7 @@ class Session:
                         raise
                     return await self._connect_and_execute(statement, parameters, timeout, prepare)
                 finally:
-                    self._drop_if_overdue()
+                    self._disconnect_if_due()
         except TimeoutError:
             raise SqlTimeout(f"PostgreSQL did not answer within {timeout:g}s") from None
         except psycopg.Error as error:
@@ -125,7 +125,7 @@ class Session:
         return await self._execute_unconverted(statement)
 
     async def _execute_unconverted(self, statement: Query) -> list[DictRow]:
-        """For a reply that holds text which the server cannot convert to UTF-8. One name must not spoil the rest."""
+        """Runs a query with no encoding conversion, so that one invalid name does not fail the whole result."""
         await self._execute("set client_encoding = 'SQL_ASCII'")
         try:
             return await self._execute(statement)
@@ -148,16 +148,16 @@ class Session:
             raise refusals[0]
         assert self._connection
         if self.is_wal_sender or not (named or database == USUAL_DATABASE):
-            asyncio.get_running_loop().call_later(_BORROW_SECONDS, self._expire, self._connection)
+            asyncio.get_running_loop().call_later(_FALLBACK_CONNECTION_SECONDS, self._expire, self._connection)
         if self._connection.info.server_version >= 170000:
             await self._execute("set transaction_timeout = 0")
         if self.is_wal_sender:
-            self._is_overdue = (await self._execute(_FREE_SENDERS))[0]["free"] < _SENDERS_FOR_A_CLONE
+            self._should_disconnect = (await self._execute(_FREE_SENDERS))[0]["free"] < _SENDERS_FOR_A_CLONE
         if not named and database != USUAL_DATABASE:
             self._seen_databases = [row["datname"] for row in await self._execute_unconverted(_USABLE_DATABASES)]
             if database == "template1" and self._seen_databases[:1] != [database] and not is_second_try:
                 # What is granted in a template would be copied into every new database.
-                self._drop()
+                self._disconnect()
                 await self._connect(timeout, is_second_try=True)
 
     async def _connect_to(self, database: str, timeout: float) -> None:
@@ -168,7 +168,7 @@ class Session:
                 raise
             self._connection = await self._server.connect(database, timeout, as_wal_sender=True)
             self.is_wal_sender = True
-        self.database, self._is_overdue = database, False
+        self.database, self._should_disconnect = database, False
 
     async def _execute(
         self, statement: Query, parameters: Sequence[Any] | None = None, prepare: bool = False
@@ -191,32 +191,32 @@ class Session:
                 cut(connection)
                 task.add_done_callback(lambda _: _discard(task, connection))
             elif connection.closed:
-                self._drop()
+                self._disconnect()
 
     def _is_idle(self) -> bool:
         return self._connection is not None and self._connection.info.transaction_status is TransactionStatus.IDLE
 
     def _expire(self, connection: Connection) -> None:
         if connection is self._connection:
-            self._is_overdue = True
-            if not self._turn.locked():
-                self._drop_if_overdue()
+            self._should_disconnect = True
+            if not self._lock.locked():
+                self._disconnect_if_due()
 
-    def _drop_if_overdue(self) -> None:
-        if self._is_overdue and self._is_idle():
-            self._drop()
+    def _disconnect_if_due(self) -> None:
+        if self._should_disconnect and self._is_idle():
+            self._disconnect()
 
-    def _drop(self) -> None:
+    def _disconnect(self) -> None:
         if self._connection:
             self._connection.pgconn.finish()
             self._connection = None
 
     def close(self) -> None:
         """The next query connects again."""
-        if self._connection and self._turn.locked():
+        if self._connection and self._lock.locked():
             cut(self._connection)
         else:
-            self._drop()
+            self._disconnect()
 
 
 def _discard(task: "asyncio.Task[Any]", connection: Connection) -> None:

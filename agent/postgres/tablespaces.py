@@ -17,7 +17,7 @@ _CATALOG_VERSION = struct.Struct("=12xI")
 
 
 def _version_directory(data: Path) -> str:
-    """What CREATE TABLESPACE makes in the location, and only DROP TABLESPACE removes."""
+    """Returns the name of the subdirectory that CREATE TABLESPACE makes, and only DROP TABLESPACE removes."""
     with open(data / "global/pg_control", "rb") as control:
         [catalog_version] = _CATALOG_VERSION.unpack(control.read(_CATALOG_VERSION.size))
     return f"PG_{major_version(data)}_{catalog_version}"

@@ -28,11 +28,11 @@ def history_name(timeline: int) -> str:
 
 @dataclass(frozen=True)
 class History:
-    """A timeline and the way to it."""
+    """A timeline and its ancestors, as its history file lists them."""
 
     timeline: int
     forks: tuple[tuple[int, int], ...] = ()
-    """Each ancestor, oldest first, with the position at which it was left."""
+    """Each ancestor timeline, oldest first, with the LSN at which the next one branched off."""
 
     @classmethod
     def parse(cls, timeline: int, text: str) -> "History":
@@ -52,11 +52,14 @@ class History:
         return dict(self.forks).get(ancestor)
 
     def timeline_of_segment(self, number: int, segment_size: int) -> int:
-        """Whose file holds that segment in this history. A fork's segment belongs to the later timeline."""
+        """Returns the timeline whose file holds that segment.
+
+        The segment of a branch point belongs to the later timeline.
+        """
         return next((ancestor for ancestor, end in self.forks if number < end // segment_size), self.timeline)
 
     def divergence_point(self, other: "History") -> int | None:
-        """The position up to which both hold the same WAL; None when they never part."""
+        """Returns the position up to which both histories hold the same WAL; None if they never diverge."""
         mine = (*self.forks, (self.timeline, None))
         theirs = (*other.forks, (other.timeline, None))
         shared = 0
@@ -70,10 +73,10 @@ class History:
         return None
 
     def clashes_with(self, other: "History") -> bool:
-        """Whether one timeline number means different things in the two. pg_rewind cannot mend that."""
-        theirs = other._origins()
-        return any(theirs.get(timeline, origin) != origin for timeline, origin in self._origins().items())
+        """Whether the two histories use one timeline number for different branches. pg_rewind cannot repair that."""
+        theirs = other._branch_points()
+        return any(theirs.get(timeline, origin) != origin for timeline, origin in self._branch_points().items())
 
-    def _origins(self) -> dict[int, tuple[int, int]]:
+    def _branch_points(self) -> dict[int, tuple[int, int]]:
         children = [timeline for timeline, _ in self.forks[1:]] + [self.timeline]
         return dict(zip(children, self.forks, strict=False))

@@ -52,7 +52,11 @@ def oldest_position(wal: Path, segment_size: int) -> int:
 
 
 def forget_unentered_timelines(wal: Path, control: ControlFile) -> None:
-    """A standby that starts with the history of a timeline it has diverged from refuses to run, or replays wrongly."""
+    """Deletes the history files of timelines that this data never entered.
+
+    A standby that starts with the history of a timeline that it has diverged from refuses to run, or replays the wrong
+    WAL.
+    """
     entered = max([control.timeline, *(timeline for timeline, _ in segments(wal, control.segment_size).values())])
     for timeline in history_timelines(wal):
         if timeline > entered:
@@ -68,7 +72,8 @@ def fill_history_gaps(layout: Layout, own: History, timeline: int) -> None:
     for missing in set(range(2, timeline)) - set(history_timelines(layout.wal)):
         content = SKIPPED_TIMELINE
         if own.end_of(missing) is not None:
-            # A history is its parent's, a blank line and one more. It must match the archive's copy to the byte.
+            # A history file is its parent's text, a blank line and one more line. This must equal the archive's copy
+            # exactly.
             content = (layout.wal / history_name(own.timeline)).read_bytes().partition(b"\n%d\t" % missing)[0]
         write_atomically(layout.wal / history_name(missing), content, layout.account)
 
@@ -83,6 +88,6 @@ def holds_wal_beyond(wal: Path, position: int, segment_size: int) -> bool:
 
 
 def holds_wal(segment: Path, start: int) -> bool:
-    """A recycled segment has a future name, and still the address of its past in its first page."""
+    """Whether the file really holds the WAL at `start`. A recycled segment has a new name, but old page addresses."""
     with segment.open("rb") as file:
         return file.read(16)[8:] == start.to_bytes(8, sys.byteorder)

@@ -64,7 +64,7 @@ class WalFiles:
         return self.directory / segment_name(timeline, number, self.segment_size)
 
     def record_header(self, record: int) -> bytes:
-        """As much of it as is on disk. It may go on in the next page."""
+        """Returns as much of the record's header as is on disk. A header may continue on the next page."""
         header, position = b"", record
         while (missing := _RECORD_HEADER.size - len(header)) and self._has_page(position):
             position = self._past_page_header(position)
@@ -73,7 +73,10 @@ class WalFiles:
         return header
 
     def digest_before(self, position: int) -> str | None:
-        """Of the page's WAL up to there; None if it is not on disk. What follows a WAL switch differs among members."""
+        """Hashes the WAL from the start of the page up to `position`; None if that page is not on disk.
+
+        It is also None at a segment boundary, because the padding after a WAL switch differs among members.
+        """
         start = (position - 1) // _PAGE * _PAGE
         if position % self.segment_size == 0 or not self._has_page(start):
             return None
@@ -81,7 +84,10 @@ class WalFiles:
         return hashlib.sha256(self._read(start, position - start)).hexdigest()[:16] if position > start else None
 
     def end_after(self, record: int, *, is_zero_filled: bool) -> WalEnd:
-        """`record` is the last complete one. A primary fills a page with zeros; a standby leaves what was there."""
+        """Returns the end of WAL, given the last complete record.
+
+        A primary zeroes the rest of a page (`is_zero_filled`), and a standby leaves old bytes there.
+        """
         header = self.record_header(record)
         if len(header) < _RECORD_HEADER.size:
             return WalEnd(self.history, record)
@@ -132,7 +138,7 @@ def can_find_wal_end(programs: Programs) -> bool:
 
 
 async def find_wal_end(layout: Layout, control: ControlFile, programs: Programs, children: Children) -> WalEnd | None:
-    """None where it takes a pg_waldump that is not installed."""
+    """Returns None if the answer needs pg_waldump, and that is not installed."""
     files = await finish_in_thread(lambda: WalFiles(layout.wal, _newest_history(layout, control), control.segment_size))
     was_primary = not is_standby(layout.pgdata)
     last_record = control.checkpoint
@@ -182,8 +188,11 @@ async def _find_last_record(files: WalFiles, start: int, layout: Layout, program
 
 
 def _link_segments(files: WalFiles, start: int, directory: Path) -> list[str]:
-    """pg_waldump follows no change of timeline, and waits 5 s for a missing file. So it is shown the segments under
-    one timeline's names, followed by one of zeros, at which it names the last record that it could read."""
+    """Links the segments under one timeline's names, followed by a segment of zeros.
+
+    pg_waldump cannot follow a timeline switch, and waits 5 s for a missing file. At the zeros it stops, and names the
+    last record that it could read.
+    """
     names: list[str] = []
     number = start // files.segment_size
     while True:

@@ -35,7 +35,7 @@ def is_due(layout: Layout) -> bool:
 
 
 def relink_remounted(layout: Layout) -> None:
-    """Where the WAL volume has only been mounted at another path, there is nothing to move."""
+    """Only updates the link if the same WAL volume is now mounted at another path."""
     if layout.wal_dir and not layout.wal.exists() and not (layout.state / _ARRIVING).is_symlink():
         control = read_control_file(layout.pgdata)
         if control and locations.wal_system_id(layout.wal_dir) == control.system_id:

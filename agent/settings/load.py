@@ -1,4 +1,4 @@
-"""Gathers the settings from the file, the environment and the command line, and words what is wrong."""
+"""Loads the settings from the file, the environment and the command line, and explains what is wrong with them."""
 
 import difflib
 import re
@@ -19,7 +19,7 @@ from agent.wire.errors import ConfigError
 
 _KEYS = tuple(Settings.model_fields)
 _VARIABLES = {variable_name(key): key for key in _KEYS if key not in FILE_ONLY}
-_OFFICIAL_FILE_TWINS = (
+_OFFICIAL_FILE_VARIANTS = (
     "POSTGRES_USER",
     "POSTGRES_DB",
     "POSTGRES_INITDB_ARGS",
@@ -51,14 +51,14 @@ class Source:
         return self.config or (Path(named) if named else None)
 
     def load(self) -> Settings:
-        """Settings fit to run a member."""
+        """Returns settings that are valid both singly and together, as a running member needs them."""
         settings = self.load_each()
         check_together(settings)
         _check_sizes(settings)
         return settings
 
     def load_each(self) -> Settings:
-        """Settings that are each valid, for commands that need only some."""
+        """Validates each setting on its own, for commands that need only some of them."""
         from_file = _read_file(self.file) if self.file else {}
         from_environment = _read_environment(self.environ)
         for secret in SECRETS:
@@ -71,13 +71,13 @@ class Source:
             return Settings.model_validate(values)
         except ValidationError as error:
             raise ConfigError(
-                self._word(error.errors(include_url=False)[0], from_file.keys() - from_environment)
+                self._describe_error(error.errors(include_url=False)[0], from_file.keys() - from_environment)
             ) from None
 
     def unused_variables(self) -> list[str]:
         """A sentence for each unknown `POSTGRES_*`. They are not refused, since applications share such variables."""
         known = [name for name in _VARIABLES if name.startswith("POSTGRES_")]
-        known += [f"{name}_FILE" for name in _OFFICIAL_FILE_TWINS]
+        known += [f"{name}_FILE" for name in _OFFICIAL_FILE_VARIANTS]
         sentences = []
         for name, value in sorted(self.environ.items()):
             if name.startswith("POSTGRES_") and value and name not in known and not _is_service_link(name, value):
@@ -86,14 +86,14 @@ class Source:
                 sentences.append(f"{name} is not a setting, and only init scripts see it{guess}")
         return sentences
 
-    def _word(self, error: Any, keys_from_file: Iterable[str]) -> str:
+    def _describe_error(self, error: Any, keys_from_file: Iterable[str]) -> str:
         key = error["loc"][0]
         inner = [repr(part)[1:-1] for part in error["loc"][1:] if isinstance(part, str)]
         if key in keys_from_file:
             where = f"{'.'.join([key, *inner])} in {self.file}"
         else:
             where = "the postgres command line" if key == "parameters" else variable_name(key)
-        message = _PLAIN_WORDS.get(error["type"]) or error["msg"].removeprefix("Value error, ")
+        message = _ERROR_MESSAGES.get(error["type"]) or error["msg"].removeprefix("Value error, ")
         message = message.replace("Input should be", "expected")
         message = message if len(message) < 1000 else f"{message[:200]} … {message[-200:]}"
         if key in SECRETS or key == "parameters":
@@ -101,7 +101,7 @@ class Source:
         return f"{where} is {hide_credentials(repr(error['input']))[:200]}: {message}"
 
 
-_PLAIN_WORDS = {
+_ERROR_MESSAGES = {
     "bool_parsing": "expected true or false",
     "bool_type": "expected true or false",
     "int_parsing": "expected a whole number",
@@ -113,7 +113,7 @@ _PLAIN_WORDS = {
 
 
 def _check_sizes(settings: Settings) -> None:
-    """These are written out again at each change of role, which must stay quick."""
+    """Limits `parameters` and `pg_hba`, which are rendered at each role change and must not slow it down."""
     lines = {"parameters": [name + value for name, value in settings.parameters.items()], "pg_hba": settings.pg_hba}
     for key, texts in lines.items():
         if len(texts) > _MOST_ENTRIES[key] or sum(map(len, texts)) > _MOST_CHARACTERS:
@@ -139,7 +139,7 @@ def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
             bare = name.removeprefix("PGPOD_")
             advice = _suggest(bare if bare in _VARIABLES else name, [*_VARIABLES, "PGPOD_CONFIG"])
             raise ConfigError(f"{name} is not a setting; {advice}")
-    for name in _OFFICIAL_FILE_TWINS:
+    for name in _OFFICIAL_FILE_VARIANTS:
         if path := environ.get(f"{name}_FILE"):
             if environ.get(name):
                 raise ConfigError(f"both {name} and {name}_FILE are set; keep one")

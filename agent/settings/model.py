@@ -50,7 +50,7 @@ def _word_or_url(*words: str) -> AfterValidator:
     return AfterValidator(validate)
 
 
-def _store(value: str) -> str:
+def _archive_url(value: str) -> str:
     if "://" not in value:
         return os.path.abspath(value)
     url = urlsplit(value)
@@ -128,7 +128,7 @@ Size = Annotated[int, _from_text(parse_size)]
 Address = Annotated[str, _from_text(normal_address)]
 Listen = Annotated[str, _from_text(_listen)]
 AbsolutePath = Annotated[Path, _from_text(lambda text: Path(os.path.abspath(text)))]
-Store = Annotated[str, AfterValidator(_store)]
+ArchiveUrl = Annotated[str, AfterValidator(_archive_url)]
 SqlName = Annotated[str, AfterValidator(_sql_name)]
 RoleName = Annotated[str, AfterValidator(_role_name)]
 Label = Annotated[
@@ -166,11 +166,11 @@ class Settings(BaseModel):
     postgres_initdb_waldir: AbsolutePath | None = None
     """The official image's name for `PGPOD_WAL_DIR`."""
     postgres_host_auth_method: Literal["scram-sha-256", "md5", "password", "trust", "reject"] = "scram-sha-256"
-    """The method of the closing pg_hba rule."""
+    """The method of the closing pg_hba rule, `host all all all`."""
     postgres_config_file: AbsolutePath | None = None
     """A postgresql.conf to read in place of the data directory's; what `postgres -c config_file=…` sets."""
     app_user: RoleName | None = None
-    """An ordinary role, kept so by the primary."""
+    """An ordinary role for the application. The primary creates it if it is missing."""
     app_password: SecretStr | None = None
     """That role's password."""
     app_password_file: AbsolutePath | None = None
@@ -239,7 +239,7 @@ class Settings(BaseModel):
     """At least `4s`. The other timings of the Lease follow from it."""
     service_account_dir: AbsolutePath = Field("/var/run/secrets/kubernetes.io/serviceaccount")  # type: ignore[assignment]
     """Holds `token`, `ca.crt` and `namespace`."""
-    archive: Store | None = None
+    archive: ArchiveUrl | None = None
     """A directory, or an `s3://` URL with the usual `AWS_*` variables."""
     archive_command: str | None = None
     """Instead of `PGPOD_ARCHIVE`: an outside tool's command, with `%p` and `%f`."""
@@ -251,7 +251,7 @@ class Settings(BaseModel):
     """How often the primary takes a base backup into `PGPOD_ARCHIVE`."""
     backup_retention: Annotated[float, _from_text(parse_retention)] = Field("7d")  # type: ignore[assignment]
     """How far back a restore stays possible. Under an hour it deletes nothing, unless written with the unit `s`."""
-    restore_from: Store | None = None
+    restore_from: ArchiveUrl | None = None
     """An empty first member restores from this archive instead of running initdb. May end in a system ID."""
     restore_target: Annotated[RestoreTarget, _from_text(parse_restore_target)] | None = None
     """A timestamp with its offset, an LSN, or `name:RESTORE_POINT`; the end of WAL if left out."""
@@ -312,13 +312,16 @@ class Settings(BaseModel):
 
     @property
     def is_clustered(self) -> bool:
-        """Whether the settings speak of a second member."""
+        """Whether the settings imply a second member."""
         others = {*self.peers, self.primary} - {None, self.own_address}
         return self.uses_lease or bool(others)
 
 
 def _own_fqdn() -> str:
-    """From the hosts file, where the kubelet writes it: a DNS query would leave the pod before the proxy is up."""
+    """Reads /etc/hosts, where the kubelet writes the name.
+
+    A DNS query would leave the pod before the proxy is ready.
+    """
     host = socket.gethostname().lower()
     try:
         lines = Path("/etc/hosts").read_text(errors="replace").lower().splitlines()

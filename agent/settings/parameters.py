@@ -14,48 +14,48 @@ _TARGET = "use PGPOD_RESTORE_TARGET"
 
 
 @dataclass(frozen=True)
-class Owned:
+class OwnedParameter:
     advice: str
     value: str | None = None
-    """What is in force unless the agent works out another. None if it always does, or `only_with_archive`."""
+    """The enforced value, unless the agent computes another. None if it is always computed, or `only_with_archive`."""
     only_with_archive: bool = False
     """While the agent is given no archive or command, the data directory's own value stays in force."""
     majors: range = range(1000)
 
 
-# What is refused in `parameters`, what is enforced over the data directory's files, and what the manual lists.
-OWNED_PARAMETERS: Mapping[str, Owned] = {
-    "archive_command": Owned(_ARCHIVE, only_with_archive=True),
-    "archive_library": Owned(_ARCHIVE, only_with_archive=True, majors=range(15, 1000)),
-    "archive_mode": Owned(_ARCHIVE, only_with_archive=True),
-    "config_file": Owned("put the settings under parameters, or in the data directory's postgresql.conf"),
-    "data_directory": Owned("use PGDATA"),
-    "external_pid_file": Owned("the agent is the postmaster's parent"),
-    "hba_file": Owned("use pg_hba"),
-    "hot_standby": Owned("the agent must be able to query a replica", "on"),
-    "listen_addresses": Owned("use PGPOD_LISTEN"),
-    "log_destination": Owned(_LOGGING, "stderr"),
-    "log_line_prefix": Owned(_LOGGING),
-    "logging_collector": Owned(_LOGGING, "off"),
-    "port": Owned("use PGPORT"),
-    "primary_conninfo": Owned(_ROLE_CHANGES, ""),
-    "primary_slot_name": Owned(_ROLE_CHANGES, ""),
-    "promote_trigger_file": Owned(_ROLE_CHANGES, "", majors=range(16)),
-    "recovery_target": Owned(_TARGET, ""),
-    "recovery_target_action": Owned(_TARGET, "pause"),
-    "recovery_target_lsn": Owned(_TARGET, ""),
-    "recovery_target_name": Owned(_TARGET, ""),
-    "recovery_target_time": Owned(_TARGET, ""),
-    "recovery_target_timeline": Owned(_ROLE_CHANGES, "latest"),
-    "recovery_target_xid": Owned(_TARGET, ""),
-    "restart_after_crash": Owned("the agent restarts PostgreSQL", "off"),
-    "restore_command": Owned("use PGPOD_ARCHIVE or PGPOD_RESTORE_COMMAND", only_with_archive=True),
-    "synchronous_standby_names": Owned("use PGPOD_SYNCHRONOUS_REPLICAS", ""),
-    "unix_socket_directories": Owned("use PGPOD_SOCKET_DIR"),
-    "wal_log_hints": Owned("pg_rewind needs it on", "on"),
+# The agent owns these: they are refused in `parameters`, override the data directory's files, and are in the manual.
+OWNED_PARAMETERS: Mapping[str, OwnedParameter] = {
+    "archive_command": OwnedParameter(_ARCHIVE, only_with_archive=True),
+    "archive_library": OwnedParameter(_ARCHIVE, only_with_archive=True, majors=range(15, 1000)),
+    "archive_mode": OwnedParameter(_ARCHIVE, only_with_archive=True),
+    "config_file": OwnedParameter("put the settings under parameters, or in the data directory's postgresql.conf"),
+    "data_directory": OwnedParameter("use PGDATA"),
+    "external_pid_file": OwnedParameter("the agent is the postmaster's parent"),
+    "hba_file": OwnedParameter("use pg_hba"),
+    "hot_standby": OwnedParameter("the agent must be able to query a replica", "on"),
+    "listen_addresses": OwnedParameter("use PGPOD_LISTEN"),
+    "log_destination": OwnedParameter(_LOGGING, "stderr"),
+    "log_line_prefix": OwnedParameter(_LOGGING),
+    "logging_collector": OwnedParameter(_LOGGING, "off"),
+    "port": OwnedParameter("use PGPORT"),
+    "primary_conninfo": OwnedParameter(_ROLE_CHANGES, ""),
+    "primary_slot_name": OwnedParameter(_ROLE_CHANGES, ""),
+    "promote_trigger_file": OwnedParameter(_ROLE_CHANGES, "", majors=range(16)),
+    "recovery_target": OwnedParameter(_TARGET, ""),
+    "recovery_target_action": OwnedParameter(_TARGET, "pause"),
+    "recovery_target_lsn": OwnedParameter(_TARGET, ""),
+    "recovery_target_name": OwnedParameter(_TARGET, ""),
+    "recovery_target_time": OwnedParameter(_TARGET, ""),
+    "recovery_target_timeline": OwnedParameter(_ROLE_CHANGES, "latest"),
+    "recovery_target_xid": OwnedParameter(_TARGET, ""),
+    "restart_after_crash": OwnedParameter("the agent restarts PostgreSQL", "off"),
+    "restore_command": OwnedParameter("use PGPOD_ARCHIVE or PGPOD_RESTORE_COMMAND", only_with_archive=True),
+    "synchronous_standby_names": OwnedParameter("use PGPOD_SYNCHRONOUS_REPLICAS", ""),
+    "unix_socket_directories": OwnedParameter("use PGPOD_SOCKET_DIR"),
+    "wal_log_hints": OwnedParameter("pg_rewind needs it on", "on"),
 }
 OWNED: Mapping[str, str] = {name: owned.advice for name, owned in OWNED_PARAMETERS.items()}
-# The user's own, unless the agent is given a certificate.
+# The agent owns these only if it is given a certificate.
 OWNED_WITH_TLS: Mapping[str, str] = dict.fromkeys(("ssl", "ssl_cert_file", "ssl_key_file"), _TLS)
 
 _NAME = re.compile(r"[a-z_][a-z0-9_]*(\.[a-z_][a-z0-9_]*)*")
@@ -64,14 +64,14 @@ _SHORT_OPTIONS = {"-B": "shared_buffers", "-N": "max_connections", "-S": "work_m
 _OPTIONS_WITH_A_VARIABLE = {"-p": "port", "-D": "data_directory", "-h": "listen_addresses"}
 
 
-def enforced_parameters(worked_out: Mapping[str, str], major: int) -> dict[str, str]:
+def enforced_parameters(computed: Mapping[str, str], major: int) -> dict[str, str]:
     """A value for every owned parameter that this version has, and whatever else the agent has worked out."""
-    values = dict(worked_out)
+    values = dict(computed)
     for name, owned in OWNED_PARAMETERS.items():
         if major not in owned.majors:
             values.pop(name, None)
         elif not owned.only_with_archive:
-            values[name] = worked_out[name] if owned.value is None else worked_out.get(name, owned.value)
+            values[name] = computed[name] if owned.value is None else computed.get(name, owned.value)
     return values
 
 

@@ -1,4 +1,4 @@
-"""What settings must agree on among themselves."""
+"""Checks that the settings are consistent with each other."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The one place secrets are read: at each use, so that a rotated file counts at once."""
+"""Reads secrets at each use, so that a rotated file takes effect at once."""
 
 import re
 import time
@@ -30,7 +30,7 @@ def read_secret_file(variable: str, path: Path) -> str:
 
 
 class Secrets:
-    """Raises `ConfigError` when made. Later, a file that is unreadable or half-written keeps its last value."""
+    """The constructor raises `ConfigError`. Later, an unreadable or half-written file keeps its last value."""
 
     def __init__(self, settings: Settings, on_new_value: Callable[[str, str], None] = lambda *_: None) -> None:
         """`on_new_value` is given the value and the name of its setting."""

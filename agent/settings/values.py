@@ -16,7 +16,7 @@ _LONGEST_DURATION_TEXT = 200
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, zero included."""
+    """Returns seconds. Zero is allowed."""
     text = text.strip()
     if re.fullmatch(_NUMBER, text):
         seconds = float(text)
@@ -37,7 +37,7 @@ def parse_timeout(text: str) -> float:
 
 
 def write_duration(seconds: float) -> str:
-    """Exactly, and as a person would write it: `24h`, `7d`, `1h30m`, `500ms`."""
+    """Formats a duration exactly, as a person would write it: `24h`, `7d`, `1h30m`, `500ms`."""
     milliseconds = round(seconds * 1000)
     if not milliseconds or abs(milliseconds / 1000 - seconds) > 1e-9:
         return f"{seconds:.9f}".rstrip("0").rstrip(".") + "s"
@@ -49,7 +49,7 @@ def write_duration(seconds: float) -> str:
 
 
 def write_size(size: int) -> str:
-    """Exactly, in the largest unit that divides it."""
+    """Formats a size exactly, in the largest unit that divides it."""
     exponent = max(power for power in range(5) if size % 1024**power == 0) if size else 0
     return f"{size // 1024**exponent}{('', 'Ki', 'Mi', 'Gi', 'Ti')[exponent]}"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from agent.settings.model import Settings
 
 _LONG_OPTION = "--waldir"
-# initdb takes any beginning of a long option that fits no other, and --wal-segsize begins with --wal too.
+# initdb accepts any unambiguous prefix of a long option. `--wal` is ambiguous, because of --wal-segsize.
 _SPELLINGS = ("--wald", "--waldi", _LONG_OPTION)
 
 

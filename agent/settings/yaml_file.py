@@ -21,12 +21,12 @@ _MOST_TAG_DIRECTIVES = 1000
 _DEEPEST = 50
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PLAIN_TAGS = (None, *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "map", "seq")))
-# libyaml takes a tab between words, as YAML says, and quotes no part of the file in its errors.
+# libyaml accepts tabs between words, as the YAML standard does, and never quotes the file's content in its errors.
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 @dataclass
-class Usage:
+class ExpandedSize:
     """How much a file has expanded to. An alias counts as what it stands for."""
 
     values: int = 0
@@ -48,16 +48,16 @@ def read_limited(path: Path) -> bytes:
     return content
 
 
-def parse_yaml(content: bytes, origin: str, usage: Usage | None = None) -> Any:
+def parse_yaml(content: bytes, origin: str, expanded: ExpandedSize | None = None) -> Any:
     """Nested `str`, `list`, `dict` and `None`, from UTF-8 or UTF-16, with or without a BOM.
 
-    Texts that are embedded in one file share a `usage`, and so its limits.
+    Texts that are embedded in one file share a `expanded`, and so its limits.
     """
-    # libyaml compares each of these with all before it.
+    # libyaml compares each %TAG directive with all earlier ones, which takes quadratic time.
     if content.translate(None, b"\0").replace(b"\t", b" ").count(b"%TAG ") > _MOST_TAG_DIRECTIVES:
         raise ConfigError(f"{origin} has too many %TAG directives; remove them")
     try:
-        documents = _Builder(yaml.parse(content, _LOADER), origin, usage or Usage()).documents()
+        documents = _Builder(yaml.parse(content, _LOADER), origin, expanded or ExpandedSize()).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(
@@ -74,17 +74,17 @@ def parse_yaml(content: bytes, origin: str, usage: Usage | None = None) -> Any:
 @dataclass(frozen=True)
 class _Anchored:
     value: Any
-    usage: Usage
+    expanded: ExpandedSize
     height: int
 
 
 class _Builder:
     """Counts as it reads, so that a file is refused as soon as it passes a limit."""
 
-    def __init__(self, events: Iterator[Any], origin: str, usage: Usage) -> None:
+    def __init__(self, events: Iterator[Any], origin: str, expanded: ExpandedSize) -> None:
         self._events = events
         self._origin = origin
-        self._usage = usage
+        self._expanded = expanded
         self._anchors: dict[str, _Anchored | None] = {}
         """None while the anchored value is still being read."""
         self._deepest = 0
@@ -97,12 +97,12 @@ class _Builder:
         return ConfigError(f"{self._origin}, line {event.start_mark.line + 1}: {words}")
 
     def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
-        self._usage.values += values
-        self._usage.characters += characters
+        self._expanded.values += values
+        self._expanded.characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > _DEEPEST:
             raise self._refusal(event, "nested too deeply; check that it is the right file")
-        if self._usage.values > _MOST_VALUES or self._usage.characters > _MOST_CHARACTERS:
+        if self._expanded.values > _MOST_VALUES or self._expanded.characters > _MOST_CHARACTERS:
             raise ConfigError(
                 f"{self._origin} expands to over {_MOST_VALUES:,} values or 8 MiB; shorten it, or use fewer aliases"
             )
@@ -116,11 +116,11 @@ class _Builder:
         if not event.anchor:
             return self._content(event, depth)
         self._anchors[event.anchor] = None
-        values, characters, deepest = self._usage.values, self._usage.characters, self._deepest
+        values, characters, deepest = self._expanded.values, self._expanded.characters, self._deepest
         self._deepest = depth
         value = self._content(event, depth)
-        usage = Usage(self._usage.values - values, self._usage.characters - characters)
-        self._anchors[event.anchor] = _Anchored(value, usage, self._deepest - depth)
+        expanded = ExpandedSize(self._expanded.values - values, self._expanded.characters - characters)
+        self._anchors[event.anchor] = _Anchored(value, expanded, self._deepest - depth)
         self._deepest = max(self._deepest, deepest)
         return value
 
@@ -129,7 +129,7 @@ class _Builder:
             raise self._refusal(event, "a value begins with * and names no anchor; quote it")
         if not (anchored := self._anchors[event.anchor]):
             raise self._refusal(event, "it nests without end; remove the alias that refers to itself")
-        self._count(event, anchored.usage.values, anchored.usage.characters, depth + anchored.height)
+        self._count(event, anchored.expanded.values, anchored.expanded.characters, depth + anchored.height)
         return anchored.value
 
     def _content(self, event: Any, depth: int) -> Any:

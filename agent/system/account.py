@@ -1,4 +1,4 @@
-"""Whom PostgreSQL runs as. It refuses root, so a root agent lends it an unprivileged user."""
+"""The OS user that PostgreSQL runs as. PostgreSQL refuses root, so a root agent runs it as an unprivileged user."""
 
 import os
 import pwd
@@ -64,7 +64,7 @@ class Account:
         self.own(path.resolve())
 
     def may(self, access: int, path: Path) -> bool:
-        """`os.access` for this account. A borrowed one is judged by the mode alone."""
+        """`os.access` for this account. If it is not the agent's own user, only the mode bits are checked."""
         if not self.is_borrowed:
             return os.access(path, access)
         try:

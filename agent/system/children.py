@@ -1,4 +1,4 @@
-"""The one owner of every child process: it alone spawns, and it alone waits.
+"""Spawns and reaps every child process of the agent.
 
 Rejected: asyncio's subprocesses beside a catch-all `waitpid(-1)`. The two steal each other's exit codes,
 and a failed child then reads as a success. So nothing else in a running agent may start a process.
@@ -34,7 +34,7 @@ class Child:
         self._on_change = on_change
         self.pid = process.pid
         self.code: int | None = None
-        """Negative for a signal."""
+        """The exit code, or minus the signal's number. None while the child runs."""
         self.is_frozen = False
 
     def signal(self, number: int) -> None:
@@ -53,7 +53,7 @@ class Child:
     def _record(self, wait_status: int) -> None:
         self.is_frozen = os.WIFSTOPPED(wait_status)
         if os.WIFEXITED(wait_status) or os.WIFSIGNALED(wait_status):
-            # Told its code, Popen never waits for the child itself.
+            # Setting `returncode` keeps Popen from calling waitpid itself.
             self.code = self._process.returncode = os.waitstatus_to_exitcode(wait_status)
             self._ended.set()
         self._on_change()
@@ -77,14 +77,14 @@ def describe_exit(code: int) -> str:
 
 
 class Children:
-    """Make one, on the running loop of the main thread."""
+    """Create only one, on the running event loop of the main thread."""
 
     def __init__(self, account: Account | None = None, environ: Mapping[str, str] | None = None) -> None:
         self._account = account
         self._environ = dict(os.environ if environ is None else environ)
         self._running: dict[int, Child] = {}
         self.data_lock: int | None = None
-        """Inherited by children that touch the data, so that the next agent waits for them too."""
+        """A lock that children which touch the data inherit, so that the next agent also waits for them to exit."""
         loop = asyncio.get_running_loop()
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -166,15 +166,18 @@ class Children:
         touches_data: bool = False,
         on_line: Callable[[str], None] = lambda _: None,
     ) -> Finished:
-        """Runs a child to its end. Cancelled, out of time or silent for too long, its group is killed."""
+        """Runs a child until it exits.
+
+        Its process group is killed on cancellation, at `timeout`, or after `silence` seconds without output.
+        """
         program = Path(argv[0]).name
         tail: deque[str] = deque(maxlen=_LINES_KEPT)
         loop = asyncio.get_running_loop()
-        started = last_heard = loop.time()
+        started = last_output_at = loop.time()
 
         def on_lines(lines: list[str]) -> None:
-            nonlocal last_heard
-            last_heard = loop.time()
+            nonlocal last_output_at
+            last_output_at = loop.time()
             for line in lines:
                 tail.append(line[:2000])
                 on_line(line)
@@ -194,7 +197,7 @@ class Children:
             try:
                 while child.code is None:
                     limits = [
-                        (since + most, most) for since, most in ((started, timeout), (last_heard, silence)) if most
+                        (since + most, most) for since, most in ((started, timeout), (last_output_at, silence)) if most
                     ]
                     deadline, allowed = min(limits, default=(None, 0.0))
                     if deadline is not None and loop.time() >= deadline:

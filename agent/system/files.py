@@ -43,7 +43,7 @@ def write_atomically(path: Path, content: bytes, owner: Account | None = None, *
 
 
 def write_if_changed(path: Path, content: bytes, owner: Account | None = None) -> bool:
-    """For files that can be made again, so nothing is synced."""
+    """Writes without fsync, so use it only for files that can be generated again. Returns whether the file changed."""
     try:
         if path.read_bytes() == content:
             return False
@@ -68,7 +68,7 @@ def copy_durably(source: Path, target: Path) -> None:
 
 
 def scratch_file() -> IO[bytes]:
-    """Unnamed, unbuffered, and in memory where possible. Some builds of Python lack `os.memfd_create`."""
+    """Returns an unnamed, unbuffered file, in memory if possible. Some builds of Python lack `os.memfd_create`."""
     return tempfile.TemporaryFile(buffering=0, dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
 
 
@@ -92,8 +92,8 @@ _FLUSH_SECONDS = 5
 class Record(Generic[M]):
     """A model kept in a JSON file, under a format version.
 
-    A change counts in memory at once and is written by a thread, so a stalled disk cannot stall the event loop.
-    Whoever must not act before the change is durable awaits `flush`.
+    A change takes effect in memory at once and is written by a thread, so a stalled disk cannot stall the event loop.
+    Await `flush` before doing anything that depends on the change being durable.
     """
 
     def __init__(self, path: Path, default: M, owner: Account | None = None, version: int = 1) -> None:

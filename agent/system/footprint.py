@@ -1,4 +1,4 @@
-"""Two savings of about 3 MiB each, in an agent that runs in every database pod."""
+"""Reduces the agent's memory by about 6 MiB, which matters because it runs in every database pod."""
 
 import ctypes
 import importlib
@@ -16,7 +16,7 @@ def shrink() -> None:
     # glibc gives each thread a heap of its own, which keeps the archive's buffers long after their use.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
-    # aiohttp reads every authority of the system, twice, as it is imported. `tls_for` does so only when needed.
+    # aiohttp loads the system's CA certificates twice when it is imported. `tls_for` loads them only when needed.
     given = os.environ.get("SSL_CERT_FILE")
     os.environ["SSL_CERT_FILE"] = os.devnull
     try:
@@ -27,7 +27,10 @@ def shrink() -> None:
 
 
 def tls_for(url: str) -> ssl.SSLContext | None:
-    """For a URL from the settings. After `shrink`, aiohttp's own default may trust nobody."""
+    """Returns the TLS context for an https URL.
+
+    After `shrink`, aiohttp's default context may have no CA certificates.
+    """
     return _system_context() if url.lower().startswith("https:") else None
 
 

@@ -37,7 +37,7 @@ def lock_directory(state: Path) -> int:
 
 
 def lock_id(state: Path) -> str:
-    """Names the lock on that directory under the running kernel. A copy of the volume has another.
+    """Identifies this directory's lock until the next reboot. A copy of the volume gets a different ID.
 
     Whoever holds the lock knows that every earlier run with the same ID is dead.
     """
@@ -48,8 +48,8 @@ def lock_id(state: Path) -> str:
     return hashlib.sha256(f"{boot} {found.st_dev} {found.st_ino}".encode()).hexdigest()[:16]
 
 
-def _lock(descriptor: int, patience: float) -> bool:
-    deadline = time.monotonic() + patience
+def _lock(descriptor: int, timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -59,7 +59,7 @@ def _lock(descriptor: int, patience: float) -> bool:
 
 
 def _holders(path: Path) -> list[int]:
-    """Those that share the lock, not those that merely have the file open."""
+    """Returns the processes that share the lock, and not those that merely have the file open."""
     found, target = [], os.path.realpath(path)
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):

@@ -31,7 +31,7 @@ _secrets: list[str] = []
 
 
 def keep_out_of_logs(secret: str, source: str | None = None) -> None:
-    """Name the `source` of a secret that is rotated: only its last few values are kept. Any other is kept for good."""
+    """Registers a secret to be blanked. Pass `source` if it is rotated, so that only its last few values are kept."""
     global _secrets
     if len(secret) < 4 or secret in _EVERYDAY_WORDS:
         return
@@ -53,7 +53,7 @@ def redact(text: str) -> str:
 
 
 def _where_to_cut(text: str) -> int:
-    """Never inside a secret, whose first part would then not be recognized."""
+    """Never cuts inside a secret, whose first part would then not be recognized and blanked."""
     if len(text) <= LONGEST_TEXT:
         return len(text)
     starts = (
@@ -70,7 +70,7 @@ class _Stream(logging.Handler):
         self._as_json = as_json
         self._descriptor = descriptor
         self._lines: queue.Queue[bytes] = queue.Queue()
-        # Two counters, so that each is changed by one side only.
+        # With two counters, the writer thread and the logging callers never change the same one.
         self._bytes_queued = self._bytes_written = 0
         self._dropped = 0
         threading.Thread(target=self._write, name="log", daemon=True).start()

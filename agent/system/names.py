@@ -11,29 +11,32 @@ import threading
 from concurrent.futures import Future
 from contextlib import suppress
 
-_under_way: dict[str, Future[list[str]]] = {}
+_pending_lookups: dict[str, Future[list[str]]] = {}
 
 
 async def look_up(host: str) -> list[str]:
-    """Its IP addresses. The caller sets the time limit. One thread for each name at most, and nothing waits for it."""
+    """Returns the host's IP addresses.
+
+    The caller sets the time limit. Concurrent lookups of a name share a daemon thread.
+    """
     with suppress(ValueError):
         return [str(ipaddress.ip_address(host))]
-    lookup = _under_way.get(host)
+    lookup = _pending_lookups.get(host)
     if not lookup:
         lookup = Future()
         # A running future cannot be cancelled, so a caller that gives up spoils nothing for the others.
         lookup.set_running_or_notify_cancel()
-        _under_way[host] = lookup
-        threading.Thread(target=_ask, args=(host, lookup), name="dns", daemon=True).start()
+        _pending_lookups[host] = lookup
+        threading.Thread(target=_resolve, args=(host, lookup), name="dns", daemon=True).start()
     return await asyncio.wrap_future(lookup)
 
 
-def _ask(host: str, lookup: Future[list[str]]) -> None:
+def _resolve(host: str, lookup: Future[list[str]]) -> None:
     try:
         try:
             entries = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM, flags=socket.AI_ADDRCONFIG)
         finally:
-            del _under_way[host]
+            del _pending_lookups[host]
     except OSError as error:
         lookup.set_exception(error)
     except UnicodeError:

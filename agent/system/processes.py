@@ -33,7 +33,7 @@ def server_using(location: Path) -> int | None:
 
 
 def _locations_of(pid: int) -> Iterator[Path]:
-    """Through the process's own root, since it may have another volume mounted at the same path."""
+    """Resolves the paths in the process's own root, since it may have another volume mounted at the same path."""
     data = Path(f"/proc/{pid}/cwd")
     for path in (data / "pg_wal", *data.glob("pg_tblspc/*")):
         is_absolute_link = path.is_symlink() and path.readlink().is_absolute()
@@ -68,14 +68,14 @@ def signal_all(pids: Iterable[int], number: int) -> None:
 
 
 def is_stopped(pid: int) -> bool:
-    """By a signal. A debugger's stop is another state."""
+    """Whether a signal such as SIGSTOP has stopped the process. A debugger's stop does not count."""
     with suppress(OSError):
         return _read(str(pid), "stat").rpartition(")")[2].split()[0] == "T"
     return False
 
 
 def context_switches(pids: Iterable[int]) -> int:
-    """A number that rises for as long as any of them runs, or is woken by a disk."""
+    """Returns a counter that rises while any of these processes uses CPU or wakes from I/O."""
     total = 0
     for pid in pids:
         with suppress(OSError):

@@ -44,7 +44,7 @@ class Certificates:
             self.server.sni_callback = lambda socket, *_: setattr(socket, "context", self._current)
 
     def refresh(self) -> bool:
-        """Whether new files were taken."""
+        """Loads the files again if they have changed, and returns whether they had."""
         cert, key = self._settings.tls_cert, self._settings.tls_key
         if not cert or not key or (pems := self._read()) == self.pems:
             return False

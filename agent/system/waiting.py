@@ -23,7 +23,7 @@ class Notifier:
         self._listeners.append(listener)
 
     def on_difference(self, observe: Callable[[], object], listener: Callable[[], None]) -> None:
-        """Calls the listener only at rings where what is observed is not what it was."""
+        """Calls the listener only at notifications where `observe()` returns something new."""
         last: object = None
 
         def compare() -> None:
@@ -39,18 +39,18 @@ class Notifier:
             listener()
 
     async def until(self, condition: Callable[[], object], timeout: float | None) -> bool:
-        """Whether the condition came to hold in time."""
-        rung = asyncio.Event()
-        self._listeners.append(rung.set)
+        """Waits until the condition holds, checking it at each notification. Returns False on timeout."""
+        notified = asyncio.Event()
+        self._listeners.append(notified.set)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     while not condition():
-                        await rung.wait()
-                        rung.clear()
+                        await notified.wait()
+                        notified.clear()
             return bool(condition())
         finally:
-            self._listeners.remove(rung.set)
+            self._listeners.remove(notified.set)
 
 
 async def wait_for_event(event: asyncio.Event, timeout: float | None) -> None:
@@ -64,7 +64,7 @@ async def wait_for_event(event: asyncio.Event, timeout: float | None) -> None:
 
 
 async def poll(condition: Callable[[], Awaitable[object]], timeout: float) -> bool:
-    """For what rings no bell. Asks often at first, and then at a twentieth of the time waited so far."""
+    """Polls a condition that has no `Notifier`: often at first, then at a twentieth of the time waited so far."""
     loop = asyncio.get_running_loop()
     started = loop.time()
     while not await condition():
@@ -76,9 +76,9 @@ async def poll(condition: Callable[[], Awaitable[object]], timeout: float) -> bo
 
 
 async def finish_in_thread(work: Callable[[], T]) -> T:
-    """A thread cannot be cancelled, so its caller must not move on while it still changes files."""
+    """Runs `work` in a thread, and waits for it even if cancelled, since the thread may still be changing files."""
     task = asyncio.ensure_future(asyncio.to_thread(work))
-    # An error that comes after the caller was cancelled concerns nobody, and is no bug to be logged.
+    # Retrieving the exception keeps asyncio from logging one that is raised after the caller was cancelled.
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
     try:
         return await asyncio.shield(task)
@@ -103,7 +103,7 @@ class Backoff:
 
 
 def explain(error: BaseException, logger: logging.Logger) -> str:
-    """Words for an error. One that nobody expected is a bug, so it is logged with its traceback."""
+    """Returns a message for an error. An unexpected error is a bug, so it is also logged with its traceback."""
     if isinstance(error, OperationalError | OSError):
         return str(error) or type(error).__name__
     logger.error("unexpected error", exc_info=error)
@@ -139,10 +139,10 @@ class PeriodicTask:
             try:
                 delay = await self._work()
             except Exception as error:  # noqa: BLE001 - the agent stays up, and says why
-                words = explain(error, log)
-                if words != self.error:
-                    log.warning("%s: %s", self.name, words)
-                self.error = words
+                message = explain(error, log)
+                if message != self.error:
+                    log.warning("%s: %s", self.name, message)
+                self.error = message
                 delay = self._backoff.next_delay()
             else:
                 self.error = None

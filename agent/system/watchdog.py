@@ -12,7 +12,7 @@ from agent.system import clock
 from agent.system.children import Child, Children
 from agent.system.waiting import Notifier
 
-# It keeps killing until it is told otherwise: a frozen agent may wake just long enough to start a server.
+# After the deadline the script keeps killing until it gets a new one, since a frozen agent may wake and start a server.
 _SCRIPT = r"""
 trap '' INT TERM HUP
 kill_server() {

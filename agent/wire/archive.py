@@ -72,11 +72,11 @@ class StoredTar(Model):
     """One tar file of a backup."""
 
     size_bytes: int = Field(gt=0)
-    """Unpacked."""
+    """Its uncompressed size."""
     stored_bytes: int
-    """Compressed."""
+    """Its compressed size."""
     sha256: str
-    """Of the compressed file."""
+    """The checksum of the compressed file."""
     pieces: int = Field(1, ge=1)
     """How many objects the compressed file is split into."""
 
@@ -93,7 +93,7 @@ class Backup(StoredTar):
     id: str
     """The name of its directory in the archive."""
     member: str
-    """Who took it."""
+    """The member that took it."""
     postgres_version: str = Field(pattern=r"^\d")
     timeline: int = Field(alias="timeLineID", ge=1)
     start_lsn: Lsn
@@ -147,7 +147,7 @@ class BackupsReply(Model):
     backups: list[ListedBackup] = Field(default_factory=list)
     """Complete ones, oldest first."""
     window: Window | None = None
-    """The newest unbroken stretch that can be restored."""
+    """The newest range of times that can be restored without a gap."""
     earlier_windows: list[Window] = Field(default_factory=list)
     """Those before a hole in the WAL."""
     progress: float | None = None

@@ -1,4 +1,4 @@
-"""Errors, sorted by whose fault they are."""
+"""The API's error codes, and the agent's exception classes."""
 
 from enum import StrEnum
 
@@ -60,13 +60,13 @@ class ErrorReply(Model):
 
 
 class OperationalError(Exception):
-    """The world's fault: a disk, a peer, PostgreSQL. Expected, worded for people, and often worth a retry."""
+    """An expected failure of a disk, a peer or PostgreSQL. Its message is for people, and a retry often helps."""
 
     exit_code = 1
 
 
 class Refusal(OperationalError):
-    """The caller's fault: what it asked for is wrong or unsafe."""
+    """A request that is invalid or unsafe, and was not carried out."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
@@ -74,7 +74,7 @@ class Refusal(OperationalError):
 
 
 class ConfigError(Exception):
-    """The deployer's fault. One line that names the setting, the value and the fix."""
+    """An invalid configuration. Its message is one line that names the setting, the value and the fix."""
 
     exit_code = 2
 

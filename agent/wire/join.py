@@ -11,4 +11,4 @@ class JoinReply(Report):
     links: dict[str, str] | None = None
     """The symbolic links in PGDATA, which pg_basebackup leaves out, and their targets. None if unknown."""
     always_has_closing_rule: bool = True
-    """Its pg_hba ends in a rule for everyone, whether or not its data asks for one."""
+    """The primary's pg_hba ends in a rule for every role, whether or not its data asks for one."""

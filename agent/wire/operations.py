@@ -1,4 +1,4 @@
-"""Changing calls: their bodies, and the operations they start."""
+"""The bodies of the POST routes, and the operations that they start."""
 
 from enum import StrEnum
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ Address = Annotated[str, AfterValidator(normal_address)]
 
 
 class Request(Model):
-    """A misspelt guard must not be obeyed as if it were absent, so unknown keys are refused."""
+    """Unknown keys are refused, so that a misspelt precondition is never ignored."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -26,7 +26,7 @@ class Request(Model):
 
 class PromoteRequest(Request):
     force: bool = False
-    """Go on beside a live or silent primary, and accept the loss. Never overrides the Lease."""
+    """Promote even if a primary is alive or unreachable, and accept the loss. Never overrides the Lease."""
 
 
 class DemoteRequest(Request):
@@ -65,4 +65,4 @@ class Operation(Model):
     result: dict[str, Any] | None = None
     """What came of it, such as the new `primary`, or a reload's `applied` and `pendingRestart`."""
     warnings: list[StatusWarning] = Field(default_factory=list)
-    """Those that the member did not have before the operation, and had after it."""
+    """The warnings that the member had after the operation, and not before it."""

@@ -15,7 +15,7 @@ class DataState(StrEnum):
     EMPTY = "empty"
     USABLE = "usable"
     UNUSABLE = "unusable"
-    """Being made, rewound or replaced, or of another cluster."""
+    """The data is being created, rewound or replaced, or belongs to another cluster."""
 
 
 class Reservation(Model):
@@ -32,26 +32,27 @@ class KnownMember(Model):
 
 
 class Report(Model):
-    """A member's account of itself. Positions are byte offsets in the WAL."""
+    """A member's state, as it reports it to the others. Positions are byte offsets in the WAL."""
 
     name: str
     address: Address
     pg_address: Address
     session: str
+    """An ID that is new at each start of the agent."""
     serial: int = 0
-    """Rises within a session, so that a report that was overtaken on its way is ignored."""
+    """Rises within a session, so that a report which arrives after a newer one is ignored."""
     volume: str = ""
     phase: Phase = Phase.STARTING
     role: Role | None = None
     upstream: str | None = None
     holding: DataState = DataState.EMPTY
     system_id: str | None = None
-    """Of its data, or on record from data it once had."""
+    """The system ID of its data, or the recorded one of data that it once had."""
     is_candidate: bool = True
     is_fenced: bool = False
     is_terminating: bool = False
     may_write: bool = False
-    """It takes writes, or could begin to without asking anyone."""
+    """The member accepts writes, or could begin to without asking anyone."""
     is_primary: bool = False
     is_synchronous: bool = False
     """Its commits wait for replicas."""
@@ -66,7 +67,7 @@ class Report(Model):
     """The end of the WAL it has."""
     replayed: int = 0
     is_final: bool = False
-    """It has no WAL beyond `replayed`, and is getting none."""
+    """The member has no WAL beyond `replayed`, and is receiving none."""
     oldest_wal: int = 0
     data_bytes: int = 0
     slots: dict[str, int] = Field(default_factory=dict)
@@ -75,25 +76,25 @@ class Report(Model):
 
     # The first release sends none of the following.
     lock_id: str | None = None
-    """Tells this agent from a namesake on a copy of its volume."""
+    """Tells this agent from one with the same name that runs on a copy of its volume."""
     supports: tuple[str, str] | None = None
     """The name and lock ID of the primary that it streams from, or has promised not to contend with."""
     wal_end: int | None = None
     """Where the WAL on its disk ends, replayed or not. 0 while it cannot tell; None if it never can."""
     wal_end_timeline: int = 0
-    """Above `timeline` on a standby that has restarted, and has yet to replay its way back to that one."""
+    """The timeline of `wal_end`. It is above `timeline` on a restarted standby that has not replayed that far yet."""
     wal_digest: tuple[int, int, str] | None = None
-    """Of a replica without a primary: a timeline, a position, and a digest of its WAL just before that."""
+    """Sent by a replica that has no primary: a timeline, a position, and a hash of its WAL just before that."""
     is_wal_reset: bool = False
     """pg_resetwal has discarded its WAL, so `wal_end` says nothing of what it has."""
     is_detached: bool = False
-    """It takes WAL from nobody, so `wal_end` stands still."""
+    """The member receives WAL from nobody, so `wal_end` does not move."""
     has_led: bool | None = None
     """This run of the agent was the primary of `led_timeline`, and has seen all of that WAL."""
     lost_wal: tuple[int, int] | None = None
-    """The timeline and position up to which it once wrote, while its WAL ends before that."""
+    """Set if its WAL ends before what it once wrote: the timeline and position that it had reached."""
     is_diverged: bool = False
-    """It has other WAL than its primary on one timeline."""
+    """Its WAL differs from its primary's on the same timeline."""
     lacks_replicas: bool = False
     """It is a primary whose commits wait, since too few replicas stream."""
     synchronous_setting: int | None = None
@@ -107,25 +108,28 @@ class Report(Model):
 
     @property
     def rank(self) -> tuple[int, int]:
-        """A later timeline began with every acknowledged commit of the one before, so it counts first."""
+        """Orders members by how much WAL they have.
+
+        The timeline counts first, since a later one began with every acknowledged commit of the one before.
+        """
         return self.timeline, self.replayed if self.is_final else self.position
 
 
 class JoinRequest(Model):
-    """Before a clone or a rewind: have a slot, a role and a checkpoint ready for me."""
+    """Asks the primary to prepare a slot, the replication role and a checkpoint for the caller's clone or rewind."""
 
     report: Report
 
 
 class VoteRequest(Model):
-    """Stop streaming, support nobody else for a while, and keep this timeline number for me."""
+    """Asks a member to stop streaming, vote for no other candidate for a while, and reserve this timeline number."""
 
     name: str
     address: Address
     timeline: int
     claim: str
     force: bool = False
-    """A primary that is asked steps down."""
+    """With this, a primary that receives the request steps down."""
 
 
 class ReleaseRequest(Model):
@@ -133,7 +137,7 @@ class ReleaseRequest(Model):
 
 
 class TakeOverRequest(Model):
-    """The primary has shut down; become primary once its last checkpoint is replayed."""
+    """Sent by a primary that has shut down: the candidate is to promote once it has replayed the last checkpoint."""
 
     id: str
     candidate: str
@@ -154,7 +158,7 @@ class RevokeReply(Model):
 
 
 class FailsafeRequest(Model):
-    """The Lease cannot be renewed; promise not to contend for it for this long."""
+    """Sent by a leader that cannot renew the Lease: asks a member not to contend for it for `seconds`."""
 
     name: str
     holder: str
@@ -165,7 +169,7 @@ class FailsafeRequest(Model):
 
 
 class CompareWalRequest(Model):
-    """Does the primary of this timeline have WAL at this position, and a record with this header?"""
+    """Asks whether the primary of this timeline has WAL at this position, and a record with this header."""
 
     timeline: int
     position: int = Field(ge=0, lt=1 << 63)

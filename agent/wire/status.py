@@ -198,10 +198,12 @@ class Status(Model):
 
 
 class SilentMember(Model):
+    """A member that could not be reached."""
+
     address: str
     error: str
     name: str | None = None
-    """If this member has heard from it before."""
+    """Its name, if this member has heard from it before."""
 
 
 class ClusterReply(Model):

@@ -1,7 +1,7 @@
 # The agent has no right to touch a Service: a change of primary only moves a label on the pods.
 # Istio takes each port's protocol from the prefix of its name.
 
-# Gives each member its name, from before it is ready. Under strict mTLS only the ports declared here can be reached.
+# Gives each member a DNS name, even before it is ready. Under strict mTLS only the ports declared here can be reached.
 apiVersion: v1
 kind: Service
 metadata:

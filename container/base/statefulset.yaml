@@ -5,7 +5,7 @@ metadata:
 spec:
   replicas: 3
   serviceName: pgpod
-  # A member may have to hear from the others before it is ready, so none can wait its turn.
+  # Pods start in parallel, since a member may have to hear from the others before it is ready.
   podManagementPolicy: Parallel
   selector:
     matchLabels:
@@ -64,7 +64,7 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-          # These two ask about the agent alone, so that a long clone or crash recovery is never killed.
+          # These two probes check only the agent, so that a long clone or crash recovery is never killed.
           startupProbe:
             httpGet: {path: /startupz, port: status}
             periodSeconds: 1

@@ -1,4 +1,4 @@
-"""The least that an operator does: answer the members' question, and ask for a switchover. Standard library only.
+"""A minimal operator: it tells members who the primary is, and asks for switchovers. Standard library only.
 
 export PGPOD_TOKEN=… PGPOD_CONTROL_PLANE_TOKEN=…
 python3 example_operator.py serve SERVICE --members A B C --record FILE
@@ -40,7 +40,7 @@ def call(address: str, method: str, path: str, body: Any = None, key: str = "", 
 
 
 class ControlPlane:
-    """Remembers who leads the latest timeline; and the system ID, so that blank volumes found no second cluster."""
+    """Remembers the primary, and the system ID, which keeps blank volumes from running initdb again."""
 
     def __init__(self, service: str, members: list[str], record: Path) -> None:
         self.service, self.members, self.record = service, members, record
@@ -58,11 +58,12 @@ class ControlPlane:
             cluster = {"members": []}
         with self.lock:
             for member in cluster["members"]:
-                # Also one that waits for this answer: it may have been promoted, and restarted, since the last look.
+                # This includes a primary that waits for this answer: it may have been promoted and restarted since the
+                # last check.
                 if member.get("intendedRole") == "primary":
                     self.remember(member)
             if question["address"] == self.known["primary"] and not self.known["systemID"]:
-                # For its system ID alone: the founder may be a replica by now, on its successor's timeline.
+                # Take only the system ID, since the first primary may by now be a replica on a later timeline.
                 self.remember(question | {"timeLineID": 1})
             return {"primary": self.known["primary"], "members": self.members, "systemID": self.known["systemID"]}
 
@@ -110,12 +111,12 @@ def switchover(service: str, candidate: str | None) -> None:
     primary = next((member for member in cluster["members"] if member["address"] == cluster["primary"]), None)
     if not primary:
         sys.exit("there is no primary to switch over from; promote a member")
-    # The guard keeps a repeat that reaches another member from switching a second time.
+    # expectedTimeLineID keeps a retry that reaches another member from switching over a second time.
     body = {"candidate": candidate, "expectedTimeLineID": primary["timeLineID"]}
     key, deadline = str(uuid.uuid4()), time.monotonic() + 300
     while time.monotonic() < deadline:
         try:
-            # Asking for what is under way joins it, so asking again is also the way to wait.
+            # Repeating a request joins the running operation, so this is also how to wait for it.
             reply = call(service, "POST", "/cluster/switchover", body, key)
         except OSError as error:
             print(f"trying again: {error}", file=sys.stderr)

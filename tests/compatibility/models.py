@@ -1,7 +1,7 @@
 """The working tree's model for each form that the release stored or sent, by its name in `schemas.json`."""
 
 from agent.api.routes import ROUTES
-from agent.archive.wal.standby_retention import Memory
+from agent.archive.wal.standby_retention import StoredArchiveState
 from agent.cluster.known import _Stored
 from agent.cluster.operations import _History
 from agent.control.lease import LeaseRecord
@@ -17,7 +17,7 @@ MODELS = {
     "operations.json": _History,
     "settings.json": _Good,
     "passwords.json": _Seen,
-    "archive.json": Memory,
+    "archive.json": StoredArchiveState,
     "backup.json": Backup,
     "lease record": LeaseRecord,
     "refusal": ErrorReply,

@@ -1,4 +1,4 @@
-"""What tests of the archive do again and again."""
+"""Helpers that the archive's tests share."""
 
 import ctypes
 import subprocess
@@ -38,7 +38,7 @@ def backup_ids(member):
 
 
 def first_backup(member):
-    """The member may have taken one by itself already."""
+    """Returns the first backup, which the member may already have taken by itself."""
     member.sql("CREATE TABLE IF NOT EXISTS notes (note text)")
     return take_backup(member)
 
@@ -48,7 +48,7 @@ def take_backup(member):
 
 
 def write(member, *notes):
-    """Each note in a segment of its own. Returns their names."""
+    """Writes each note into a WAL segment of its own, and returns the segments' names."""
     names = []
     for note in notes:
         member.sql("INSERT INTO notes VALUES (%s)", [note])
@@ -86,7 +86,7 @@ def stored(archive, name):
 
 @contextmanager
 def broken(archive):
-    """A file takes the directory's place, which stops root too."""
+    """Breaks the archive by putting a file in the directory's place, which stops root too."""
     away = archive.with_name(f"{archive.name}.away")
     away.touch()
     _swap(archive, away)
@@ -97,7 +97,7 @@ def broken(archive):
 
 
 def _swap(one, other):
-    """In one step, so that no member finds the place empty and starts a new archive there."""
+    """Swaps atomically, so that no member finds the path empty and starts a new archive there."""
     at_cwd, exchange = -100, 2
     assert ctypes.CDLL(None).renameat2(at_cwd, bytes(one), at_cwd, bytes(other), exchange) == 0
 
@@ -108,7 +108,7 @@ def pgpod(*arguments, env=None):
 
 
 def restored(cluster, source, name, **env):
-    """A lone member, ready."""
+    """Restores a standalone member from `source`, and returns it once it is ready."""
     member = cluster.add(name, PGPOD_RESTORE_FROM=str(source), **env).start()
     assert member.wait_for(phase=lambda phase: phase in ("running", "failed"))["reason"] is None
     return member.wait_ready()

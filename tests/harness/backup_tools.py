@@ -43,7 +43,7 @@ def use_pgbackrest(root, members):
 
 
 def restore_with_pgbackrest(member, options=""):
-    """From the newest backup, which pgBackRest would not choose for a target within a second of its end."""
+    """Names the newest backup, which pgBackRest would not choose for a target within a second of its end."""
     newest = json.loads(as_postgres(member, "pgbackrest --stanza=main info --output=json"))[0]["backup"][-1]["label"]
     as_postgres(member, f"pgbackrest --stanza=main restore --delta --set={newest} {options}")
 

@@ -21,17 +21,20 @@ class Certificate:
 
 class Authority:
     def __init__(self, directory, *, is_plain=False):
-        """A plain one has no key usage, like one from `openssl req -x509`, and no key identifiers, like older EKS."""
+        """A plain CA has no key usage, like one from `openssl req -x509`, and no key identifiers, like older EKS."""
         self._is_plain = is_plain
         directory.mkdir(parents=True, exist_ok=True)
         self.directory = directory
-        # An empty one, so that the machine's own adds no extensions.
+        # An empty configuration keeps the machine's own from adding extensions.
         (directory / "openssl.cnf").write_text("[req]\ndistinguished_name = names\n[names]\n")
         usage = [] if is_plain else ["keyUsage=keyCertSign"]
         self.cert, self._key = self._make("ca", 30, ["basicConstraints=critical,CA:TRUE", *usage])
 
     def issue(self, name, *subjects, days=7):
-        """For a server and a client alike. Subjects are DNS names, IP addresses or URIs. Called again, it renews."""
+        """Issues or renews a certificate for both server and client use.
+
+        Subjects are DNS names, IP addresses or URIs.
+        """
         extensions = [
             "basicConstraints=CA:FALSE",
             f"authorityKeyIdentifier={'none' if self._is_plain else 'keyid'}",
@@ -46,7 +49,7 @@ class Authority:
         identifier = f"subjectKeyIdentifier={'none' if self._is_plain else 'hash'}"
         argv += [word for extension in [identifier, *extensions] for word in ("-addext", extension)]
         subprocess.run([*argv, *signer, "-keyout", key, "-out", cert], check=True, capture_output=True, timeout=30)
-        # As a Secret volume has it by default.
+        # This is the default mode of a file in a Secret volume.
         key.chmod(0o644)
         return cert, key
 

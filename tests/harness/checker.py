@@ -27,7 +27,7 @@ class Commit:
 
 
 def find_two_writers(commits):
-    """A commit that was sent, and acknowledged, after a later primary had acknowledged one; or a shared timeline."""
+    """Finds a commit sent and acknowledged after a later primary's, or two writers on one timeline."""
     firsts = {}
     for commit in sorted(commits, key=lambda commit: commit.acknowledged):
         first = firsts.setdefault(commit.timeline, commit)
@@ -69,7 +69,7 @@ class Checker:
                     self.commits.append(Commit(row, member.name, timeline, sent, time.monotonic()))
 
     def wait_for_commit(self, member=None):
-        """One that is sent from now on. Returns it."""
+        """Waits for a commit that is sent after this call, and returns it."""
         now = time.monotonic()
 
         def latest():
@@ -87,7 +87,7 @@ class Checker:
         return [commit for commit in commits if commit.id not in kept]
 
     def verify(self, primary):
-        """One writer at a time, writes go on, and nothing that was acknowledged is lost."""
+        """Asserts one writer at a time, that writes continue, and that no acknowledged commit is lost."""
         self.wait_for_commit(primary)
         self.check_one_writer()
         assert not (lost := self.lost(primary)), f"{len(lost)} acknowledged commits are lost, such as {lost[0]}"

@@ -1,4 +1,4 @@
-"""The members of one test, and what is left of them afterwards: nothing."""
+"""Creates the members of one test, and removes their processes and files afterwards."""
 
 import shutil
 import tempfile
@@ -13,7 +13,7 @@ NAMES = "abcdefg"
 
 
 def _downstream(name, statuses):
-    """Those that stream from a member, directly or through another."""
+    """Returns the members that stream from this one, directly or through another."""
     senders = statuses.pop(name, {}).get("replicationInfo", ())
     direct = {sender["applicationName"] for sender in senders if sender["state"] == "streaming"}
     return direct.union(*(_downstream(other, statuses) for other in direct))
@@ -27,7 +27,7 @@ class Cluster:
         self.cleanups = ExitStack()
 
     def add(self, name, **env):
-        """Not started, and alone unless `env` says otherwise."""
+        """Adds a member without starting it. It is standalone unless `env` says otherwise."""
         member = Member(self.root, name, **env)
         self.members.append(member)
         return member

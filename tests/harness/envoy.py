@@ -77,7 +77,7 @@ def fixed_cluster(name, where):
 
 
 def onward_cluster(name, **more):
-    """Goes on to where the redirected connection was meant to go."""
+    """An Envoy cluster that forwards to the redirected connection's original destination."""
     return {"name": name, "type": "ORIGINAL_DST", "lb_policy": "CLUSTER_PROVIDED", "connect_timeout": "1s", **more}
 
 

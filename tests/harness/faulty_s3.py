@@ -1,4 +1,4 @@
-"""A proxy on loopback in front of MinIO, which answers as a troubled or a lesser store would."""
+"""A loopback proxy in front of MinIO, which imitates a failing store or one that lacks features."""
 
 import http.client
 import threading

@@ -19,6 +19,6 @@ def flood(start, unit, end="", size=MEGABYTE):
 
 
 def floods(*pieces, size=MEGABYTE):
-    """A beginning, one short text again and again, and an end."""
+    """Generates a prefix, one short text repeated up to `size`, and a suffix."""
     short = mixtures(*pieces, most=3)
     return st.builds(flood, short, short.filter(bool), short, st.just(size))

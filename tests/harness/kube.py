@@ -121,7 +121,7 @@ class ApiServer:
         return done
 
     def new_namespace(self):
-        """An empty one, at the restricted Pod Security level."""
+        """Creates an empty namespace at the restricted Pod Security level."""
         name = f"test-{secrets.token_hex(4)}"
         labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
         self.request("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
@@ -199,7 +199,7 @@ class Namespace:
         return {pod["metadata"]["name"]: pod["metadata"]["labels"].get("pgpod-role") for pod in pods}
 
     def terminate_pod(self, name):
-        """It stays, with a deletionTimestamp, until `delete_pod`."""
+        """Starts deleting the Pod. It stays, with a deletionTimestamp, until `delete_pod`."""
         self.server.request("PATCH", f"{self._core}/pods/{name}", {"metadata": {"finalizers": [_HOLD]}})
         self.server.request("DELETE", f"{self._core}/pods/{name}")
 
@@ -228,7 +228,7 @@ class Namespace:
         return self._directory / f"{name}-serviceaccount" / "token"
 
     def _write_token(self, name):
-        """Bound to a Secret, since deleting that is a way to revoke it."""
+        """The token is bound to a Secret, so that deleting the Secret revokes it."""
         secret = self.server.request("POST", f"{self._core}/secrets", {"metadata": {"generateName": "anchor-"}})
         anchor = self._token_anchors[name] = secret["metadata"]["name"]
         draft = self._token_file(name).with_suffix(".new")

@@ -1,4 +1,4 @@
-"""Members as people really have them: with volumes of their own, a foreign locale, and a database with a past."""
+"""Members like those in production: with separate volumes, a non-English locale, and a much-used database."""
 
 import subprocess
 import threading
@@ -24,7 +24,7 @@ def give_own_volume(member, place):
     need_root()
     place.mkdir(exist_ok=True)
     own = make_directory(member.directory / place.name)
-    # As on a new ext4 volume: root's, and closed.
+    # As on a new ext4 volume, it belongs to root and nobody else can read it.
     (own / "lost+found").mkdir(0o700)
     script = 'mount --bind "$0" "$1" && shift && exec "$@"'
     member.wrapper = [*member.wrapper, program("unshare"), "--mount", "sh", "-c", script, own, place]
@@ -33,7 +33,7 @@ def give_own_volume(member, place):
 
 @contextmanager
 def writes_that_are_lost(old, new):
-    """What `old` writes inside never reaches `new`. Afterwards `old` is dead, and `new` the primary."""
+    """What `old` writes in this block never reaches `new`. Afterwards `old` is dead, and `new` is the primary."""
     new.post("/pg/fence").ok()
     yield
     old.kill()
@@ -42,10 +42,13 @@ def writes_that_are_lost(old, new):
 
 
 def german_locale(directory):
-    """The variables that choose it. It is compiled into `directory`, since few machines have it."""
+    """Returns the variables that select a German locale.
+
+    It is compiled into `directory`, since few machines have it.
+    """
     directory.mkdir(0o755)
     if not Path("/usr/share/i18n/locales/de_DE").exists():
-        # It comes in one package with the sources of the locales.
+        # Installing locale-gen also installs the locales' sources.
         program("locale-gen")
     argv = [program("localedef"), "-i", "de_DE", "-f", "ISO-8859-1", directory / "de_DE"]
     subprocess.run(argv, check=True, timeout=120)
@@ -162,7 +165,7 @@ class LivedIn:
         return self.sql(member, _BALANCES) + self.sql(member, "select n from published order by n")
 
     def check(self, member):
-        """That everything which makes the database what it is has come along."""
+        """Asserts that the member has all of the database's data, objects and settings."""
         [(accounts, branches, history, _)] = self.sql(member, _BALANCES)
         assert accounts == branches == history
         assert (member.pgdata / "pg_wal").readlink() == self._wal

@@ -129,7 +129,7 @@ class Member:
 
     @property
     def pid(self):
-        """The agent's own, under a wrapper that forks too."""
+        """The agent's PID, even under a wrapper that forks."""
         pid = self.process.pid
         while not Path(f"/proc/{pid}/cmdline").read_bytes().startswith(os.fsencode(sys.executable)):
             pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
@@ -147,7 +147,7 @@ class Member:
         return self.process.wait(PATIENCE)
 
     def kill(self):
-        """As the loss of a pod: the agent and PostgreSQL at once, with no last word."""
+        """Kills the agent and PostgreSQL at once, as when a pod is lost."""
         if self.is_running:
             with suppress(OSError, IndexError):
                 self.send_signal(signal.SIGSTOP)
@@ -165,7 +165,7 @@ class Member:
         return next(pid for pid, title in server_processes(self.pgdata).items() if " -D " in title)
 
     def signal_postgres(self, number):
-        """To every process of the server. Returns whether there was any."""
+        """Signals every process of the server, and returns whether there was any."""
         pids = self.postgres_pids()
         signal_all(pids, number)
         return bool(pids)
@@ -203,7 +203,7 @@ class Member:
         return self.request("GET", path, **options)
 
     def post(self, path, body=None, **options):
-        """With the token. It waits for the operation's end, unless the path says otherwise."""
+        """Posts with the token, and waits for the operation to end unless the path sets `wait`."""
         options.setdefault("token", self.token)
         return self.request("POST", path if "?" in path else f"{path}?wait={PATIENCE - 5}s", body, **options)
 
@@ -216,7 +216,7 @@ class Member:
         return self.get("/pg/status").body
 
     def wait_for(self, timeout=PATIENCE, **expected):
-        """Until `/pg/status` has these values; a function is a test of its value. Returns that status."""
+        """Waits until `/pg/status` has these values, and returns it. A function is used as a predicate on its value."""
         last = {}
 
         def matches():

@@ -65,7 +65,7 @@ class Mesh:
         shutil.rmtree(self.root)
 
     def add(self, name, *, redirected=True):
-        """Redirected, it has no TCP until its sidecar runs. Else it is a plain host outside the mesh."""
+        """Adds a pod. With `redirected` it has no TCP until its sidecar runs; otherwise it is outside the mesh."""
         pod = Pod(self, name, redirected)
         self.pods.append(pod)
         return pod
@@ -115,7 +115,7 @@ class Pod(Host):
         self.move()
 
     def move(self, *, tell_dns=True):
-        """To a new IP address, under the same name."""
+        """Moves the pod to a new IP address, under the same name."""
         self.ip_address = self.mesh.new_address()
         self.ip("address flush dev eth0", f"address add {self.ip_address}/24 dev eth0", "link set eth0 up")
         (self.directory / "hosts").write_text(f"127.0.0.1 localhost\n{self.ip_address} {self.dns_name} {self.name}\n")
@@ -123,12 +123,12 @@ class Pod(Host):
             self.mesh.publish(self.name, self.ip_address)
 
     def packets_sent(self):
-        """By anything but the sidecar, DNS queries included."""
+        """Counts the packets sent by anything but the sidecar, including DNS queries."""
         listing = self.run(program("nft"), "--json", "list", "counter", "ip", "mesh", "leaving").stdout
         return json.loads(listing)["nftables"][-1]["counter"]["packets"]
 
     def start_sidecar(self, *, ready=True, **options):
-        """In place of the one that runs. See `_sidecar_config` for the options."""
+        """Starts a sidecar, replacing any that runs. See `_sidecar_config` for the options."""
         if self.sidecar:
             self.sidecar.kill()
         certificate = self.mesh.authority.issue(self.name, f"spiffe://test/{self.name}")
@@ -144,7 +144,7 @@ class Pod(Host):
         self.sidecar.wait_until(lambda: self.get("/healthz/ready", 15021)[0] == 200, "Envoy is ready")
 
     def environment(self, **env):
-        """A member's. It learns its name and address as it does in Kubernetes. None unsets a variable."""
+        """Returns a member's environment, with its name and address given as in Kubernetes. None unsets a variable."""
         env = {
             "PATH": os.environ["PATH"],
             "PYTHONPATH": Path(__file__).parents[2],
@@ -166,7 +166,7 @@ class Pod(Host):
         return self.run(PGPOD, *arguments, check=False, env=self.environment(**env))
 
     def psql(self, host, query):
-        """Through this pod's sidecar. None if it failed."""
+        """Runs a query through this pod's sidecar. Returns None if it failed."""
         conninfo = f"host={host} user=postgres connect_timeout=3"
         psql = [postgres_bindir() / "psql", "-XAtq", conninfo, "-c", query]
         done = self.run(*psql, check=False, env={"PGPASSWORD": PASSWORD})
@@ -192,7 +192,7 @@ class Pod(Host):
         return json.loads(self.get("/pg/status")[1])
 
     def wait_for(self, **expected):
-        """Until /pg/status has these values."""
+        """Waits until /pg/status has these values."""
         self.agent.wait_until(lambda: expected.items() <= self.status().items(), f"{self.name} has {expected}")
 
     def wait_for_reason(self, words):

@@ -44,7 +44,7 @@ class Minio:
         return boto3.client("s3", endpoint_url=self.env["AWS_ENDPOINT_URL"], **keys)
 
     def new_locked_url(self):
-        """In a bucket where nobody can remove a version for a day."""
+        """Returns a URL in a bucket with Object Lock, where nobody can remove a version for a day."""
         bucket, client = f"locked-{uuid.uuid4().hex[:8]}", self.client()
         client.create_bucket(Bucket=bucket, ObjectLockEnabledForBucket=True)
         lock = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": {"Mode": "COMPLIANCE", "Days": 1}}}

@@ -1,4 +1,4 @@
-"""A network, a host name and mounts of one's own. Nothing of them is visible outside, or outlives the test."""
+"""Private network, UTS and mount namespaces. They are invisible outside, and end with the test."""
 
 import ctypes
 import os
@@ -44,7 +44,7 @@ class Host:
         self.run(program("nft"), "--file", "-", stdin=f"{rules}\n")
 
     def drop(self, protocol, port):
-        """A firewall in front of this host, in the table `firewall`."""
+        """Drops packets to this host's port, with a rule in the nftables table `firewall`."""
         chain = f"type filter hook prerouting priority -300; iifname != lo {protocol} dport {port} drop;"
         self.nft(f"table ip firewall {{ chain incoming {{ {chain} }}; }}")
 

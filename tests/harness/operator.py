@@ -11,9 +11,9 @@ from tests.harness.ports import free_port
 class Operator:
     def __init__(self, cluster, certificate=None):
         self.answer = None
-        """A 503 while it is None."""
+        """The server replies 503 while this is None."""
         self.calls = []
-        """The body and the Authorization header of each."""
+        """The body and the Authorization header of each call."""
         operator = self
 
         class Handler(BaseHTTPRequestHandler):

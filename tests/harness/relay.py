@@ -46,7 +46,7 @@ class Network:
         return port
 
     def cut(self, caller, callee, kinds=(API, POSTGRES), *, replies_only=False):
-        """The connections that one member opens to another. With `replies_only`, its calls still arrive."""
+        """Cuts the connections that `caller` opens to `callee`. With `replies_only`, its requests still arrive."""
         self._cuts |= {(caller, callee, kind, True) for kind in kinds}
         self._cuts |= {(caller, callee, kind, False) for kind in kinds if not replies_only}
 
@@ -75,7 +75,7 @@ class Network:
                 if not caller:
                     is_own = kind == KUBERNETES
                     caller.append(callee if is_own else await asyncio.to_thread(self._owner, writer, kind))
-                # A caller that has hung up can no longer be named, and may be one that is cut off.
+                # A caller that has hung up can no longer be identified, and may be one whose link is cut.
                 if caller[0] and (caller[0], callee, kind, is_reply) not in self._cuts:
                     break
                 await asyncio.sleep(0.02)

@@ -14,7 +14,7 @@ ARCHIVE_MAJOR = 15
 
 
 def extract(directory):
-    """Returns the directory, which is then fit to be a PYTHONPATH."""
+    """Extracts the release's source, and returns the directory to use as PYTHONPATH."""
     argv = [program("git"), "-C", CHECKOUT, "archive", COMMIT, "agent", "probes"]
     archived = subprocess.run(argv, capture_output=True, timeout=60)
     if archived.returncode:

@@ -16,7 +16,7 @@ from agent.__main__ import main
 
 
 def sabotage(member, *orders):
-    """Holds for each start until `restore`."""
+    """The orders apply to each start of the member until `restore` is called."""
     member.program = [sys.executable, "-m", "tests.harness.sabotage"]
     member.env["TEST_SABOTAGE"] = ";".join(orders)
     return member

@@ -22,12 +22,12 @@ def program(name):
 
 
 def postgres_bindir(major=None):
-    """Left out, the version is $TEST_POSTGRES_MAJOR, or else the machine's own."""
+    """Without `major`, the version is $TEST_POSTGRES_MAJOR, or else the machine's own."""
     return _had(programs.postgres_bindir, major or int(os.environ.get("TEST_POSTGRES_MAJOR") or 0) or None)
 
 
 def need_root():
-    """Root, and one that may make namespaces, which root in an ordinary container may not."""
+    """Requires root with the right to create namespaces, which root in an ordinary container lacks."""
     if os.geteuid() != 0:
         lacking("needs root")
     if refusal := _refusal_of_namespaces():

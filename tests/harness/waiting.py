@@ -1,4 +1,4 @@
-"""Waiting for a condition, never for a time."""
+"""Helpers that wait for a condition, so that tests need not sleep for a fixed time."""
 
 import time
 
@@ -8,7 +8,7 @@ PATIENCE = 60
 
 
 def until(condition, what, timeout=PATIENCE):
-    """Returns the condition's first true value. A server that is not there yet counts as not yet."""
+    """Returns the condition's first true value. A connection error counts as false."""
     deadline = time.monotonic() + timeout
     pause, last = 0.005, None
     while True:
@@ -24,7 +24,7 @@ def until(condition, what, timeout=PATIENCE):
 
 
 def throughout(condition, what, seconds):
-    """For what must not happen, which no waiting can prove."""
+    """Asserts that the condition holds for that long. Use it to check that something does not happen."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         assert condition(), what() if callable(what) else what

@@ -12,7 +12,7 @@ def record(length, dice):
 
 
 def paged(records, start=START, already_written=0):
-    """As PostgreSQL lays them out. The first record may have begun in the segment before."""
+    """Lays records out in pages as PostgreSQL does. The first record may have begun in the previous segment."""
     content = bytearray()
     for number, whole in enumerate(records):
         rest = whole[already_written:] if number == 0 else whole

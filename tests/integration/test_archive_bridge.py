@@ -4,7 +4,7 @@ import asyncio
 import os
 from contextlib import asynccontextmanager
 
-from agent.archive.wal.command_fifo import Answer, Bridge
+from agent.archive.wal.command_fifo import Answer, CommandFifo
 from agent.system.account import Account
 from agent.wire.errors import OperationalError
 
@@ -13,18 +13,18 @@ NAME = "000000010000000000000003"
 
 @asynccontextmanager
 async def serving(directory, handle):
-    bridge = Bridge(directory, "test", Account(os.geteuid(), os.getegid()), Answer.ABORT)
-    bridge.open()
-    task = asyncio.create_task(bridge.serve(handle))
+    fifo = CommandFifo(directory, "test", Account(os.geteuid(), os.getegid()), Answer.ABORT)
+    fifo.open()
+    task = asyncio.create_task(fifo.serve(handle))
     try:
-        yield bridge, task
+        yield fifo, task
     finally:
         task.cancel()
         await asyncio.wait([task])
 
 
-async def start(bridge, name=NAME, path="pg_wal/RECOVERYXLOG"):
-    command = "%".join(part.replace("%f", name).replace("%p", path) for part in bridge.command.split("%%"))
+async def start(fifo, name=NAME, path="pg_wal/RECOVERYXLOG"):
+    command = "%".join(part.replace("%f", name).replace("%p", path) for part in fifo.command.split("%%"))
     return await asyncio.create_subprocess_shell(command, stderr=asyncio.subprocess.PIPE)
 
 
@@ -45,11 +45,11 @@ def test_answers_become_exit_codes_and_errors_are_told_apart_from_no(tmp_path):
         return answer
 
     async def main():
-        async with serving(directory, handle) as (bridge, _):
-            assert await outcome(await start(bridge)) == (0, "")
-            assert await outcome(await start(bridge, path="/a b/$c/pg_wal/RECOVERYXLOG")) == (1, "")
-            assert await outcome(await start(bridge)) == (200, "the store is $(down) 100%")
-            assert await outcome(await start(bridge, name="../x")) == (200, "'../x' is not the name of a WAL file")
+        async with serving(directory, handle) as (fifo, _):
+            assert await outcome(await start(fifo)) == (0, "")
+            assert await outcome(await start(fifo, path="/a b/$c/pg_wal/RECOVERYXLOG")) == (1, "")
+            assert await outcome(await start(fifo)) == (200, "the store is $(down) 100%")
+            assert await outcome(await start(fifo, name="../x")) == (200, "'../x' is not the name of a WAL file")
 
     asyncio.run(main())
 
@@ -62,12 +62,12 @@ def test_a_waiting_script_ends_when_the_agent_does_and_none_waits_afterwards(tmp
             asked.set()
             await asyncio.Event().wait()
 
-        async with serving(tmp_path, hang) as (bridge, task):
-            waiting = await start(bridge)
+        async with serving(tmp_path, hang) as (fifo, task):
+            waiting = await start(fifo)
             await asked.wait()
             task.cancel()
             assert await outcome(waiting) == (200, f"pgpod did not answer about {NAME}")
-            assert (await outcome(await start(bridge)))[0] == 200
+            assert (await outcome(await start(fifo)))[0] == 200
 
     asyncio.run(main())
 
@@ -83,12 +83,12 @@ def test_a_killed_caller_leaves_no_answer_for_the_next(tmp_path):
             await release.wait()
             return Answer.DONE
 
-        async with serving(tmp_path, handle) as (bridge, _):
-            first = await start(bridge)
+        async with serving(tmp_path, handle) as (fifo, _):
+            first = await start(fifo)
             await asked.wait()
             first.kill()
             await first.wait()
             release.set()
-            assert await outcome(await start(bridge, name=NAME[:-1] + "4")) == (1, "")
+            assert await outcome(await start(fifo, name=NAME[:-1] + "4")) == (1, "")
 
     asyncio.run(main())

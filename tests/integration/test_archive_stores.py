@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agent.archive.storage.compression import Corrupt
-from agent.archive.storage.repository import Clash, NotThatSegment, Repository
-from agent.archive.storage.store import Absent, open_store
+from agent.archive.storage.compression import CorruptFile
+from agent.archive.storage.repository import ConflictingFile, InvalidSegment, Repository
+from agent.archive.storage.store import MissingFile, open_store
 from agent.wire.archive import Backup
 from agent.wire.errors import OperationalError
 from tests.harness.faulty_s3 import CUT_REPLY, HANG_UP, NEEDS_CHECKSUM, NOT_IMPLEMENTED, SLOW_DOWN, FaultyS3
@@ -97,7 +97,7 @@ def test_a_write_that_breaks_off_leaves_nothing(store, is_large):
     with pytest.raises(OperationalError, match="the source broke"):
         store.put_large("d/file", chunks(), 1) if is_large else store.put_new("d/file", chunks())
     assert list(store.files("d")) == []
-    with pytest.raises(Absent):
+    with pytest.raises(MissingFile):
         content(store, "d/file")
 
 
@@ -130,7 +130,7 @@ def test_replacing_and_moving(store):
 
 
 def test_a_backup_goes_on_after_errors_from_where_it_was(proxy, s3_url):
-    repository, plain = Repository(open_store(s3_url), SYSTEM).patiently(), random.Random(1).randbytes(17 << 20)
+    repository, plain = Repository(open_store(s3_url), SYSTEM).with_long_retries(), random.Random(1).randbytes(17 << 20)
     faults = [SLOW_DOWN, HANG_UP, SLOW_DOWN, SLOW_DOWN, HANG_UP]
     proxy.fault = lambda call: faults.pop() if faults and "partNumber=2&" in call.path else None
     stored = repository.put_tar("id", "base", [plain], len(plain))
@@ -208,7 +208,7 @@ def test_s3_failures_name_their_cause_and_never_look_like_absence(s3_url, monkey
     assert SECRET_KEY not in str(raised.value) and "\n" not in str(raised.value)
     with pytest.raises(OperationalError, match=cause) as raised:
         content(store, "file")
-    assert not isinstance(raised.value, Absent)
+    assert not isinstance(raised.value, MissingFile)
 
 
 def test_the_same_segment_again_succeeds_and_another_is_refused(store, tmp_path):
@@ -217,7 +217,7 @@ def test_the_same_segment_again_succeeds_and_another_is_refused(store, tmp_path)
     closed = repository.put_wal(tmp_path / NAME, is_author=True)
     assert closed == (tmp_path / NAME).stat().st_mtime
     assert repository.put_wal(tmp_path / NAME, is_author=False) == closed
-    with pytest.raises(Clash, match=f"{NAME}.zst exists with other content"):
+    with pytest.raises(ConflictingFile, match=f"{NAME}.zst exists with other content"):
         repository.put_wal(segment(tmp_path, seed=1), is_author=True)
     assert b"".join(repository.read_wal(NAME)) == first
 
@@ -228,7 +228,7 @@ def test_history_files_clash_by_their_forks_and_not_by_their_remarks(tmp_path):
         path.write_text(f"1\t0/3000060\t{remark}\n")
         repository.put_wal(path, is_author=True)
     path.write_text("1\t0/3000068\tno recovery target specified\n")
-    with pytest.raises(Clash):
+    with pytest.raises(ConflictingFile):
         repository.put_wal(path, is_author=True)
 
 
@@ -242,7 +242,7 @@ def test_the_zstd_program_reads_a_stored_segment(store, tmp_path):
 @pytest.mark.parametrize("wrong", [{"number": 2}, {"system": "7000000000000000002"}])
 def test_a_file_that_holds_other_wal_is_not_archived(tmp_path, wrong):
     repository = Repository(open_store(str(tmp_path / "archive")), SYSTEM)
-    with pytest.raises(NotThatSegment):
+    with pytest.raises(InvalidSegment):
         repository.put_wal(segment(tmp_path, **wrong), is_author=True)
     assert list(repository.wal_names()) == []
 
@@ -264,7 +264,7 @@ def test_damage_is_found_and_no_file_is_left(tmp_path, damage):
     repository.put_wal(segment(tmp_path), is_author=True)
     stored = tmp_path / f"archive/{SYSTEM}/wal/{NAME}.zst"
     stored.write_bytes(damage(stored.read_bytes()))
-    with pytest.raises(Corrupt, match=NAME):
+    with pytest.raises(CorruptFile, match=NAME):
         repository.get_wal(NAME, tmp_path / "fetched")
     assert not (tmp_path / "fetched").exists()
 
@@ -274,5 +274,5 @@ def test_a_segment_stored_under_another_name_is_found_out(tmp_path):
     repository.put_wal(segment(tmp_path), is_author=True)
     other = NAME[:-1] + "4"
     os.rename(tmp_path / f"archive/{SYSTEM}/wal/{NAME}.zst", tmp_path / f"archive/{SYSTEM}/wal/{other}.zst")
-    with pytest.raises(Corrupt, match="another segment"):
+    with pytest.raises(CorruptFile, match="another segment"):
         repository.get_wal(other, tmp_path / "fetched")

@@ -99,8 +99,8 @@ def test_one_broken_reply_to_any_call_fails_nothing(cluster, monkeypatch):
     with Minio(cluster.root / "minio") as minio, FaultyS3(minio) as proxy:
         for name, value in proxy.env.items():
             monkeypatch.setenv(name, value)
-        work(S3Store(minio.new_url()).patiently())
+        work(S3Store(minio.new_url()).with_long_retries())
         for fault, broken in itertools.product((CUT_REPLY, LOSE_REPLY), range(len(proxy.served))):
             calls = itertools.count()
             proxy.fault = lambda _, calls=calls, fault=fault, broken=broken: fault if next(calls) == broken else None
-            work(S3Store(minio.new_url()).patiently())
+            work(S3Store(minio.new_url()).with_long_retries())

@@ -7,16 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.archive.restore.plan import plan_restore
-from agent.archive.status import count_missing, judge
-from agent.archive.storage.catalog import Catalog, Runs
+from agent.archive.status import archive_state, count_missing
+from agent.archive.storage.catalog import Catalog, RangeSet
 from agent.archive.storage.catalog_cache import windows_of
 from agent.archive.storage.compression import compress, decompress
 from agent.archive.storage.source import split_source, writes_into
 from agent.archive.view import ArchiveView
-from agent.archive.wal.backlog import Pending
-from agent.archive.wal.destinations import fill_in
+from agent.archive.wal.backlog import PendingWal
+from agent.archive.wal.destinations import expand_placeholders
 from agent.archive.wal.files import is_abandoned
-from agent.archive.wal.push import Outcomes
+from agent.archive.wal.push import PushStats
 from agent.archive.wal.standby_retention import archived_up_to
 from agent.postgres.timelines import History, segment_name
 from agent.settings.values import parse_restore_target
@@ -52,7 +52,7 @@ def backup(first, last=None, timeline=1):
 
 def catalog(backups, segments, history=None):
     made = Catalog(SIZE, history or History(1), sorted(backups, key=lambda each: each.finished))
-    made.segments = {timeline: Runs(numbers) for timeline, numbers in segments.items()}
+    made.segments = {timeline: RangeSet(numbers) for timeline, numbers in segments.items()}
     return made
 
 
@@ -71,13 +71,13 @@ def catalogs(draw):
 
 
 def has(found, number):
-    return number in found.segments.get(found.history.timeline_of_segment(number, SIZE), Runs())
+    return number in found.segments.get(found.history.timeline_of_segment(number, SIZE), RangeSet())
 
 
 @seeded
 @given(st.lists(st.integers(0, 40)))
 def test_runs_are_a_set(numbers):
-    runs = Runs()
+    runs = RangeSet()
     for number in numbers:
         runs.add(number)
     assert [number for run in runs.ranges for number in run] == sorted(set(numbers))
@@ -204,21 +204,21 @@ def test_what_a_history_left_behind(timeline, number, expected):
 
 
 @pytest.mark.parametrize(
-    ("waiting_since", "last_news", "has_failed", "expected"),
+    ("waiting_since", "last_attempt_at", "has_failed", "expected"),
     [(None, 0, False, "ok"), (950, 0, False, "ok"), (900, 990, False, "ok"), (900, 0, False, "stalled"),
      (900, 990, True, "failing"), (900, 930, True, "stalled")],
 )  # fmt: skip
-def test_the_state(waiting_since, last_news, has_failed, expected):
-    outcomes = Outcomes()
-    outcomes.last_news, outcomes.failing = last_news, {"file": "a cause"} if has_failed else {}
-    pending = Pending(frozenset({"file"}), SIZE, waiting_since) if waiting_since else Pending()
-    assert judge(pending, outcomes, 1000, is_standby=False) == expected
+def test_the_state(waiting_since, last_attempt_at, has_failed, expected):
+    outcomes = PushStats()
+    outcomes.last_attempt_at, outcomes.failing = last_attempt_at, {"file": "a cause"} if has_failed else {}
+    pending = PendingWal(frozenset({"file"}), SIZE, waiting_since) if waiting_since else PendingWal()
+    assert archive_state(pending, outcomes, 1000, is_standby=False) == expected
 
 
 @seeded
 @given(st.text(st.characters(exclude_characters="\0"), min_size=1), st.sampled_from(["%p", "'%p'", '"%p"']))
 def test_a_path_stays_one_word_in_an_outside_command(path, written):
-    assert shlex.split(fill_in(f"""tool "it's" {written} to/%f 100%%""", "F", path)) == [
+    assert shlex.split(expand_placeholders(f"""tool "it's" {written} to/%f 100%%""", "F", path)) == [
         "tool",
         "it's",
         path,

@@ -3,15 +3,15 @@
 import pytest
 
 from agent.archive.storage.catalog_cache import read_catalog
-from agent.archive.storage.compression import Corrupt, compress
+from agent.archive.storage.compression import CorruptFile, compress
 from agent.archive.storage.origin import INITDB, origin_of
-from agent.archive.storage.ownership import difference
+from agent.archive.storage.ownership import why_not_owner
 from agent.archive.storage.repository import Owner, Repository
 from agent.archive.storage.source import open_source
 from agent.archive.storage.store import open_store
 from agent.archive.wal.standby_retention import unoffered_timelines
 from agent.postgres.timelines import History
-from agent.settings.retention import is_slip, parse_retention
+from agent.settings.retention import is_suspiciously_short, parse_retention
 from agent.wire.errors import OperationalError
 
 SYSTEM = "7000000000000000001"
@@ -52,7 +52,7 @@ def test_a_promotion_keeps_the_origin_and_a_restore_changes_it():
     ],
 )
 def test_any_known_difference_tells_a_copy_from_the_owner(origin, cluster, namespace, is_owner):
-    assert (difference(OWNER, origin, cluster, namespace) is None) == is_owner
+    assert (why_not_owner(OWNER, origin, cluster, namespace) is None) == is_owner
 
 
 def test_the_newest_record_counts_and_a_damaged_one_is_never_taken_for_none(repository):
@@ -62,7 +62,7 @@ def test_the_newest_record_counts_and_a_damaged_one_is_never_taken_for_none(repo
     assert repository.owner() == (1, OWNER) and read_catalog(repository).known_end() == 8
     assert not repository.record_owner(1, OWNER)
     repository.store.put_new(f"{SYSTEM}/owner/00000002.json", [OWNER_1[:-5]])
-    with pytest.raises(Corrupt, match="adopt"):
+    with pytest.raises(CorruptFile, match="adopt"):
         repository.owner()
 
 
@@ -77,7 +77,7 @@ def test_a_restore_passes_over_a_timeline_that_a_copy_added(repository):
 def test_an_archive_that_is_half_moved_is_neither_used_nor_restored(repository):
     moving = OWNER.model_copy(update={"moving_to": "00000001"})
     repository.record_owner(1, moving)
-    assert difference(moving, INITDB, "orders", "shop")
+    assert why_not_owner(moving, INITDB, "orders", "shop")
     with pytest.raises(OperationalError, match="being adopted"):
         open_source(repository.store.url)
 
@@ -92,4 +92,4 @@ def test_a_member_offers_each_history_file_once():
 
 def test_a_short_retention_is_a_slip_unless_it_is_written_in_seconds():
     texts = ("30", "3599", "6m", "59min", "500ms", "0.01d", "3600", "30s", "1m30s", "1h", "7d")
-    assert [text for text in texts if is_slip(parse_retention(text))] == list(texts[:6])
+    assert [text for text in texts if is_suspiciously_short(parse_retention(text))] == list(texts[:6])

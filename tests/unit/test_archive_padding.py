@@ -6,7 +6,7 @@ from zlib import crc32
 
 import pytest
 
-from agent.archive.storage.repository import Clash, Repository
+from agent.archive.storage.repository import ConflictingFile, Repository
 from agent.archive.storage.store import open_store
 from agent.archive.wal.files import PAGE_BYTES
 from agent.archive.wal.padding import clear_padding, wal_length
@@ -61,5 +61,5 @@ def test_the_archive_takes_either_copy_first_and_still_refuses_other_wal(tmp_pat
         (tmp_path / NAME).write_bytes(content)
         repository.put_wal(tmp_path / NAME, is_author=False)
     (tmp_path / NAME).write_bytes(cut_short(other))
-    with pytest.raises(Clash):
+    with pytest.raises(ConflictingFile):
         repository.put_wal(tmp_path / NAME, is_author=False)

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from agent.archive.restore.tablespace_records import find_creations
+from agent.archive.restore.tablespace_records import find_tablespace_records
 from agent.archive.wal.files import PAGE_BYTES
 from tests.harness.wal import SIZE, START, paged, record
 
@@ -18,7 +18,7 @@ SEGMENT = FIRST_PAGE + (SIZE // PAGE_BYTES - 1) * (PAGE_BYTES - 24)
 def creations_in(wal, tmp_path):
     (tmp_path / "segment").write_bytes(wal[:SIZE].ljust(SIZE, b"\0"))
     with open(tmp_path / "segment", "rb") as file:
-        return list(find_creations(file.fileno(), START, lambda: wal[SIZE:].ljust(PAGE_BYTES, b"\0")))
+        return list(find_tablespace_records(file.fileno(), START, lambda: wal[SIZE:].ljust(PAGE_BYTES, b"\0")))
 
 
 @pytest.mark.parametrize("boundary", [FIRST_PAGE, SEGMENT])

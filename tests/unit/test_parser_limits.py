@@ -17,7 +17,7 @@ from agent.settings.credentials import hide_credentials
 from agent.settings.load import Source
 from agent.settings.parameters import check_parameters
 from agent.settings.values import parse_duration, parse_restore_target, parse_size
-from agent.settings.yaml_file import Usage, parse_yaml
+from agent.settings.yaml_file import ExpandedSize, parse_yaml
 from agent.wire.address import normal_address
 from agent.wire.errors import ConfigError, OperationalError
 from agent.wire.lsn import parse_lsn
@@ -106,7 +106,7 @@ def test_in_a_yaml_merge_own_keys_win_and_then_earlier_parents():
 @example(flood("pg_hba: [", "a,", "]", size=4_000_000))
 @example("".join(f"%TAG !{number}! a\n" for number in range(250_000)) + "---")
 def test_yaml_is_given_up_at_its_limit(text):
-    usage = Usage()
+    usage = ExpandedSize()
     with suppress(ConfigError):
         parse_yaml(text.encode(), "file", usage)
     assert usage.values <= 200_000

@@ -8,15 +8,15 @@ from contextlib import suppress
 
 from agent.archive.backup.taker import BackupTaker
 from agent.archive.storage.catalog import Catalog
-from agent.archive.storage.catalog_cache import Surveyor
+from agent.archive.storage.catalog_cache import CatalogCache
 from agent.archive.storage.ownership import Ownership
 from agent.archive.storage.repository import Repository
-from agent.archive.storage.threads import Threads
+from agent.archive.storage.threads import LimitedThreads
 from agent.archive.view import ArchiveView
 from agent.archive.wal.files import is_history
 from agent.postgres.timelines import parse_segment_name
 from agent.settings.model import Settings
-from agent.settings.retention import is_slip
+from agent.settings.retention import is_suspiciously_short
 from agent.settings.values import format_size
 from agent.system.log import redact
 from agent.system.waiting import Backoff, TaskOwner, explain
@@ -27,20 +27,20 @@ from agent.wire.warnings import StatusWarning, WarningCode
 
 log = logging.getLogger(__name__)
 
-# A new primary has better things to do first, such as taking its replicas back.
-_SETTLING_SECONDS = 2
-# A demoted primary may still fill a hole. If it does not, only a new backup makes the present restorable.
-_HOLE_SECONDS = 120
+# A new primary waits this long before a backup, so that its replicas can reconnect first.
+_DELAY_AFTER_ROLE_CHANGE_SECONDS = 2
+# A former primary gets this long to archive missing WAL. After that, only a new backup makes later commits restorable.
+_WAIT_FOR_MISSING_WAL_SECONDS = 120
 _LONGEST_SLEEP = 3600
 _EMPTIED_WARNING_SECONDS = 86400
 
 
-class Schedule:
+class BackupScheduler:
     def __init__(
         self,
         settings: Settings,
         taker: BackupTaker,
-        surveyor: Surveyor,
+        catalog_cache: CatalogCache,
         ownership: Ownership,
         view: Callable[[], ArchiveView],
         is_archiving: Callable[[], bool],
@@ -50,32 +50,32 @@ class Schedule:
         self.failures = 0
         self.last_error: str | None = None
         self._taker = taker
-        self._surveyor = surveyor
+        self._catalog_cache = catalog_cache
         self._ownership = ownership
         self._view = view
         self._is_archiving = is_archiving
-        self._threads = Threads(2)
+        self._threads = LimitedThreads(2)
         self._tasks = TaskOwner()
         self._running: asyncio.Task[Backup] | None = None
         self._retries = Backoff(5, 3600)
-        self._not_before = time.monotonic() + _SETTLING_SECONDS
-        self._broken_since: float | None = None
-        self._is_wanted = False
+        self._not_before = time.monotonic() + _DELAY_AFTER_ROLE_CHANGE_SECONDS
+        self._wal_missing_since: float | None = None
+        self._is_backup_requested = False
         self._emptied_at: float | None = None
 
     def on_role_change(self) -> None:
-        self._not_before = time.monotonic() + _SETTLING_SECONDS
+        self._not_before = time.monotonic() + _DELAY_AFTER_ROLE_CHANGE_SECONDS
         self._retries.reset()
         if self._running and not self._view().is_primary:
             self._running.cancel()
 
-    def want_backup(self) -> None:
-        """As soon as WAL is archived, whatever the interval says."""
-        self._is_wanted, self._not_before = True, 0
+    def request_backup(self) -> None:
+        """Asks for a backup as soon as WAL archiving works, regardless of the backup interval."""
+        self._is_backup_requested, self._not_before = True, 0
 
     def note_emptied_archive(self) -> None:
         self._emptied_at = time.time()
-        self.want_backup()
+        self.request_backup()
 
     def warnings(self) -> Iterator[StatusWarning]:
         if self._emptied_at and time.time() < self._emptied_at + _EMPTIED_WARNING_SECONDS:
@@ -84,7 +84,7 @@ class Schedule:
                 message=f"the archive was found emptied or replaced at {rfc3339(self._emptied_at)}, and is begun "
                 "again with a new backup; check that its volume is mounted, and what became of the earlier backups",
             )
-        if is_slip(self.settings.backup_retention):
+        if is_suspiciously_short(self.settings.backup_retention):
             yield StatusWarning(
                 code=WarningCode.RETENTION_TOO_SHORT,
                 message=f"PGPOD_BACKUP_RETENTION is {self.settings.backup_retention:g} seconds, which looks like a "
@@ -95,7 +95,7 @@ class Schedule:
         await self._tasks.close()
 
     async def take(self, on_progress: Callable[[float], None]) -> Backup:
-        """Joins the backup that is under way, if there is one."""
+        """Takes a backup, or waits for the one that is already running."""
         if self._running is None or self._running.done():
             self._running = self._tasks.start(self._take())
         task = self._running
@@ -119,69 +119,69 @@ class Schedule:
             raise
         finally:
             self.progress = None
-        self.last_error, self._is_wanted = None, False
+        self.last_error, self._is_backup_requested = None, False
         self._retries.reset()
         log.info("backup %s is complete: %s stored", backup.id, format_size(backup.total_stored_bytes))
-        # The backup counts even if the store fails again just now.
+        # The backup has succeeded even if the listing for retention fails now.
         with suppress(OperationalError):
-            self._tasks.start(self._expire(await self._surveyor.fresh()))
+            self._tasks.start(self._expire(await self._catalog_cache.fresh()))
         return backup
 
     async def _repository(self) -> Repository:
         system_id = self._view().system_id
 
         def open_as_owner() -> Repository:
-            repository = self._surveyor.repository(system_id)
+            repository = self._catalog_cache.repository(system_id)
             self._ownership.check(repository, claim=True)
             return repository
 
         return await self._threads.run(open_as_owner, 60)
 
-    async def tend(self) -> float | None:
-        """Does what is due, and says when to look again."""
+    async def run_once(self) -> float | None:
+        """Takes a backup or applies retention if either is due. Returns the seconds until the next run."""
         if not self._view().is_primary:
             return None
         if (wait := self._not_before - time.monotonic()) > 0:
             return wait
         if not self._is_archiving():
             return 3
-        catalog = await self._surveyor.fresh(or_recent=True)
-        if not self._leads(catalog):
+        catalog = await self._catalog_cache.fresh(or_recent=True)
+        if not self._is_primary_of_newest_timeline(catalog):
             return 60
         if (wait := self._seconds_until_due(catalog)) > 0:
             await self._expire(catalog)
             return min(wait, _LONGEST_SLEEP)
         await self.take(lambda _: None)
-        self._broken_since = None
+        self._wal_missing_since = None
         self._not_before = time.monotonic() + min(self.settings.backup_interval, 5)
         return 0
 
-    def _leads(self, catalog: Catalog) -> bool:
-        """A primary that was replaced without knowing it must remove nothing."""
+    def _is_primary_of_newest_timeline(self, catalog: Catalog) -> bool:
+        """A primary that was replaced without knowing it must not delete anything from the archive."""
         view = self._view()
         return view.is_primary and view.history == catalog.history
 
     def _seconds_until_due(self, catalog: Catalog) -> float:
         backups = catalog.backups_on_history()
-        if not backups or self._is_wanted:
+        if not backups or self._is_backup_requested:
             return 0
         wait = backups[-1].started + self.settings.backup_interval - time.time()
         if catalog.reaches_the_end():
-            self._broken_since = None
+            self._wal_missing_since = None
             return wait
-        self._broken_since = self._broken_since or time.monotonic()
-        return min(wait, self._broken_since + _HOLE_SECONDS - time.monotonic())
+        self._wal_missing_since = self._wal_missing_since or time.monotonic()
+        return min(wait, self._wal_missing_since + _WAIT_FOR_MISSING_WAL_SECONDS - time.monotonic())
 
     async def _expire(self, catalog: Catalog) -> None:
-        if is_slip(self.settings.backup_retention):
+        if is_suspiciously_short(self.settings.backup_retention):
             return
         backup_ids, first_needed = catalog.expired(time.time() - self.settings.backup_retention)
         has_old_wal = any(run.start < first_needed for runs in catalog.segments.values() for run in runs.ranges)
-        if not (backup_ids or has_old_wal) or not self._leads(catalog):
+        if not (backup_ids or has_old_wal) or not self._is_primary_of_newest_timeline(catalog):
             return
 
         def remove(repository: Repository) -> None:
-            # Backups first: if this is cut short, every backup that is still listed has its WAL.
+            # Backups are deleted before WAL, so that after an interruption every listed backup still has its WAL.
             for backup_id in backup_ids:
                 repository.delete_backup(backup_id)
             repository.delete_wal(
@@ -194,6 +194,6 @@ class Schedule:
             repository = await self._repository()
             await self._threads.run(lambda: remove(repository), _LONGEST_SLEEP)
             log.info("removed %d backups, and WAL that no kept backup needs", len(backup_ids))
-            await self._surveyor.fresh()
+            await self._catalog_cache.fresh()
         except OperationalError as error:
             log.warning("cannot remove what has expired: %s", error)

@@ -26,13 +26,13 @@ _MANIFEST = "manifest"
 _END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 _CONNECT_SECONDS = 10
 _INSUFFICIENT_PRIVILEGE = b"42501"
-# With no WAL in the backup, the server ends it only once the WAL that it needs is archived.
+# The backup includes no WAL, so the server finishes it only when the WAL that it needs has been archived.
 _COMMAND = b"BASE_BACKUP (LABEL 'pgpod', PROGRESS, CHECKPOINT 'fast', TABLESPACE_MAP, MANIFEST 'yes')"
 _COMMAND_14 = b"BASE_BACKUP LABEL 'pgpod' PROGRESS FAST TABLESPACE_MAP MANIFEST 'yes'"
 
 
 @dataclass(frozen=True)
-class Part:
+class BackupPart:
     name: str
     """`BASE`, or a tablespace's OID."""
     location: str
@@ -40,13 +40,13 @@ class Part:
 
 
 class BackupStream:
-    def __init__(self, conninfo: str, scratch: Path, given_up: threading.Event) -> None:
-        self.parts: dict[str, Part] = {}
+    def __init__(self, conninfo: str, scratch: Path, cancelled: threading.Event) -> None:
+        self.parts: dict[str, BackupPart] = {}
         self.received_bytes = 0
         self.timeline = 0
         self.start_lsn = self.end_lsn = ""
         self._scratch = scratch
-        self._given_up = given_up
+        self._cancelled = cancelled
         self._warning = ""
         self._connection = pq.PGconn.connect_start(conninfo.encode())
         self._connection.notice_handler = self._note_warning
@@ -54,26 +54,26 @@ class BackupStream:
     def close(self) -> None:
         self._connection.finish()
 
-    def tars(self) -> Iterator[tuple[Part, Iterator[bytes]]]:
-        """One tar file for each part. The data directory's comes last, and holds the manifest."""
+    def tars(self) -> Iterator[tuple[BackupPart, Iterator[bytes]]]:
+        """Yields a tar file for each tablespace, and last the data directory's, which includes the manifest."""
         for name, group in groupby(self._with_manifest_in_base(), key=lambda message: message[0]):
             yield self.parts[name], (chunk for _, chunk in group)
 
     def _with_manifest_in_base(self) -> Iterator[tuple[str, bytes]]:
-        held = b""
-        # A tar header begins with the size, so the manifest must be whole first. It can be large.
+        withheld = b""
+        # The manifest's tar header needs its size, so it is buffered first. It can be too large for memory.
         with tempfile.SpooledTemporaryFile(CHUNK, dir=str(self._scratch)) as manifest:
             for name, chunk in self._messages():
                 self.received_bytes += len(chunk)
                 if name == _MANIFEST:
                     manifest.write(chunk)
                 elif name == BASE:
-                    held += chunk
-                    yield BASE, held[: -len(_END_OF_TAR)]
-                    held = held[-len(_END_OF_TAR) :]
+                    withheld += chunk
+                    yield BASE, withheld[: -len(_END_OF_TAR)]
+                    withheld = withheld[-len(_END_OF_TAR) :]
                 else:
                     yield name, chunk
-            if held != _END_OF_TAR or not manifest.tell():
+            if withheld != _END_OF_TAR or not manifest.tell():
                 raise OperationalError("PostgreSQL sent a base backup that does not end as expected")
             entry = tarfile.TarInfo("backup_manifest")
             entry.size, entry.mode, entry.mtime = manifest.tell(), 0o600, int(time.time())
@@ -91,23 +91,23 @@ class BackupStream:
             [[self.start_lsn, timeline]] = self._rows()
             self.timeline = int(timeline)
             for oid, location, kilobytes in self._rows():
-                self.parts[oid or BASE] = Part(oid or BASE, location, int(kilobytes) << 10)
-            yield from self._copies_of_14() if is_14 else self._tagged_copy()
+                self.parts[oid or BASE] = BackupPart(oid or BASE, location, int(kilobytes) << 10)
+            yield from self._copy_streams_on_14() if is_14 else self._tagged_copy_stream()
             [[self.end_lsn, _]] = self._rows()
-            # Wrong checksums are reported last.
+            # The server reports checksum failures last, so every result must be read.
             while self._result():
                 pass
         except psycopg.Error as error:
             raise OperationalError(f"the connection for the backup failed: {' '.join(str(error).split())}") from None
 
-    def _copies_of_14(self) -> Iterator[tuple[str, bytes]]:
+    def _copy_streams_on_14(self) -> Iterator[tuple[str, bytes]]:
         for name in (*self.parts, _MANIFEST):
             for message in self._copy():
                 yield name, message
             if name != _MANIFEST:
                 yield name, _END_OF_TAR
 
-    def _tagged_copy(self) -> Iterator[tuple[str, bytes]]:
+    def _tagged_copy_stream(self) -> Iterator[tuple[str, bytes]]:
         name = BASE
         for message in self._copy():
             if message[:1] == b"d":
@@ -126,10 +126,10 @@ class BackupStream:
             state = self._connection.connect_poll()
 
     def _wait(self, event: int, deadline: float = float("inf")) -> None:
-        """The caller, who sees whether the backup moves, sets the time limit by giving up."""
+        """Waits for the socket. The caller watches the backup's progress, and sets `cancelled` if it stalls."""
         poller = select.poll()
         poller.register(self._connection.socket, event)
-        while not self._given_up.is_set():
+        while not self._cancelled.is_set():
             if poller.poll(250):
                 return
             if time.monotonic() > deadline:
@@ -142,10 +142,12 @@ class BackupStream:
             self._connection.consume_input()
         result = self._connection.get_result()
         if result and result.status == pq.ExecStatus.FATAL_ERROR:
-            words = f"PostgreSQL ended the backup: {_message_of(result)}"
+            description = f"PostgreSQL ended the backup: {_message_of(result)}"
             if result.error_field(pq.DiagnosticField.SQLSTATE) == _INSUFFICIENT_PRIVILEGE:
-                raise OperationalError(f"{words}; let PostgreSQL's user read it, or move it out of the data directory")
-            raise OperationalError(f"{words} (after: {self._warning})" if self._warning else words)
+                raise OperationalError(
+                    f"{description}; let PostgreSQL's user read it, or move it out of the data directory"
+                )
+            raise OperationalError(f"{description} (after: {self._warning})" if self._warning else description)
         return result
 
     def _rows(self) -> list[list[str]]:
@@ -168,7 +170,7 @@ class BackupStream:
                 self._connection.consume_input()
 
     def _note_warning(self, notice: "pq.abc.PGresult") -> None:
-        """Only the warning names the file whose checksum is wrong."""
+        """Keeps the first warning, because the final error does not name the file whose checksum is wrong."""
         if not self._warning and notice.error_field(pq.DiagnosticField.SQLSTATE) == b"01000":
             self._warning = _message_of(notice)
 

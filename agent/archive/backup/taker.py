@@ -12,7 +12,7 @@ from psycopg.conninfo import make_conninfo
 from agent.archive.backup.stream import BASE, BackupStream, linked_configuration
 from agent.archive.storage.repository import LINKED, Repository
 from agent.archive.storage.store import OUTAGE_SECONDS
-from agent.archive.storage.threads import Threads
+from agent.archive.storage.threads import LimitedThreads
 from agent.postgres import tablespaces
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
@@ -25,7 +25,9 @@ from agent.wire.errors import OperationalError
 
 # No member can have this name, so the backup never counts as a synchronous replica.
 _APPLICATION = "pgpod backup"
-_END_SENDER = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s AND usename = user"
+_TERMINATE_WAL_SENDER = (
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s AND usename = user"
+)
 _CHECKPOINT_SECONDS = 1800
 
 
@@ -37,18 +39,18 @@ class BackupTaker:
         self._session = Session(
             layout.run, settings.pgport, settings.postgres_user, other_databases=settings_databases(settings)
         )
-        self._threads = Threads(4)
+        self._threads = LimitedThreads(4)
 
     async def take(self, repository: Repository, segment_size: int, on_progress: Callable[[float], None]) -> Backup:
         started = time.time()
         backup_id = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(started))}-{secrets.token_hex(3)}"
-        patience = self._settings.archive_command_timeout + (OUTAGE_SECONDS if repository.store.is_remote else 0)
-        patient = repository.patiently()
+        timeout = self._settings.archive_command_timeout + (OUTAGE_SECONDS if repository.store.is_remote else 0)
+        retrying = repository.with_long_retries()
         try:
-            stream, stored = await self._copy(patient, backup_id, patience, on_progress)
-            finished = await self._archive_up_to_now(patience)
+            stream, stored = await self._copy(retrying, backup_id, timeout, on_progress)
+            finished = await self._archive_up_to_now(timeout)
         except OperationalError:
-            await self._give_up(repository, backup_id)
+            await self._clean_up_failed_backup(repository, backup_id)
             raise
         finally:
             self._session.close()
@@ -70,25 +72,28 @@ class BackupTaker:
             linked_files=stored.get(LINKED),
             **dict(stored[BASE]),
         )
-        await self._threads.run(lambda: patient.complete_backup(backup), patience)
+        await self._threads.run(lambda: retrying.complete_backup(backup), timeout)
         return backup
 
-    async def _archive_up_to_now(self, patience: float) -> float:
-        """A moment that can be restored exactly: after the backup's end, with every commit before it archived."""
+    async def _archive_up_to_now(self, timeout: float) -> float:
+        """Switches WAL and waits until it is archived.
+
+        Returns a time after the backup's end that is safe to restore to.
+        """
         moment = time.time()
         [row] = await self._session.query("SELECT pg_walfile_name(pg_switch_wal() - 1) AS name", timeout=60)
 
         async def is_archived() -> bool:
             return not (self._layout.wal / f"archive_status/{row['name']}.ready").exists()
 
-        if not await poll(is_archived, patience):
+        if not await poll(is_archived, timeout):
             raise OperationalError(f"{row['name']}, the backup's last segment, was not archived in time")
         return moment
 
     async def _copy(
-        self, repository: Repository, backup_id: str, patience: float, on_progress: Callable[[float], None]
+        self, repository: Repository, backup_id: str, timeout: float, on_progress: Callable[[float], None]
     ) -> tuple[BackupStream, dict[str, StoredTar]]:
-        layout, settings, given_up = self._layout, self._settings, threading.Event()
+        layout, settings, cancelled = self._layout, self._settings, threading.Event()
         # A physical replication connection needs no database, and takes no setting from a role.
         conninfo = make_conninfo(
             host=str(layout.run),
@@ -98,7 +103,7 @@ class BackupTaker:
             application_name=_APPLICATION,
             options="-c client_min_messages=warning",
         )
-        stream = BackupStream(conninfo, layout.state, given_up)
+        stream = BackupStream(conninfo, layout.state, cancelled)
 
         def store() -> dict[str, StoredTar]:
             with closing(stream):
@@ -119,20 +124,21 @@ class BackupTaker:
                 if stream.received_bytes != seen:
                     seen, since = stream.received_bytes, time.monotonic()
                     on_progress(min(seen / sum(part.expected_bytes for part in stream.parts.values()), 0.99))
-                limit = patience + (0 if seen else _CHECKPOINT_SECONDS)
+                limit = timeout + (0 if seen else _CHECKPOINT_SECONDS)
                 if time.monotonic() - since > limit:
                     raise OperationalError(
                         f"the backup stood still for {limit:g}s: the archive takes neither it nor its WAL"
                     )
             return stream, upload.result()
         finally:
-            given_up.set()
+            cancelled.set()
             upload.cancel()
             await asyncio.gather(upload, return_exceptions=True)
 
-    async def _give_up(self, repository: Repository, backup_id: str) -> None:
-        # A sender that waits for the archiver does not notice that its client is gone, and keeps a replica's place.
+    async def _clean_up_failed_backup(self, repository: Repository, backup_id: str) -> None:
+        # A WAL sender that waits for the archiver does not notice that its client is gone, and keeps using one of
+        # max_wal_senders.
         with suppress(OperationalError):
-            await self._session.query(_END_SENDER, [_APPLICATION])
+            await self._session.query(_TERMINATE_WAL_SENDER, [_APPLICATION])
         with suppress(OperationalError):
             await self._threads.run(lambda: repository.delete_backup(backup_id), 5)

@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from string import ascii_lowercase
 
-from agent.archive.restore.tablespace_records import Creation
+from agent.archive.restore.tablespace_records import TablespaceRecord
 from agent.postgres import locations
 from agent.postgres.layout import Layout
 from agent.postgres.timelines import parse_segment_name
@@ -20,22 +20,29 @@ from agent.wire.errors import OperationalError
 
 log = logging.getLogger(__name__)
 
-# The segment being replayed, the new timeline's first, and the one that follows it.
-_SEGMENTS_OF_ROOM = 3
+# Recovery needs space for the segment being replayed, and for the new timeline's first two.
+_WAL_SEGMENTS_NEEDED = 3
 
 
 class RestoreLocations:
-    """Of one attempt, in the empty staging directory. Its links lead to staged parts, which `move_in` brings home."""
+    """Places the tablespaces and the WAL of one restore attempt.
+
+    They are staged on their own volumes and linked from the staging directory, until `move_in` moves them to their
+    final paths.
+    """
 
     def __init__(self, layout: Layout, major: int, mapping: Mapping[Path, Path]) -> None:
         self.refusals: dict[str, OperationalError] = {}
-        """Why a tablespace in the WAL has no place, by its alias. That matters only if replay gets that far."""
+        """Why a tablespace that the WAL creates cannot be staged, by alias.
+
+        It is an error only if replay gets that far.
+        """
         self._layout = layout
         self._data = layout.staging
         self._major = major
         self._mapping = mapping
         self._staged: dict[Path, Path] = {}
-        """By the source's location."""
+        """The staging directory of each tablespace, by its location on the source cluster."""
         self._wal: Path | None = None
         self._aliases: dict[str, Path] = {}
         self._unused_aliases = map("".join, product(ascii_lowercase, repeat=2))
@@ -50,8 +57,8 @@ class RestoreLocations:
             else self._data / f"pg_tblspc/{tablespace.oid}"
             for tablespace in backup.tablespaces
         }
-        needs = [(self._data, backup.size_bytes), (self._wal or self._data, _SEGMENTS_OF_ROOM * backup.segment_size)]
-        _check_room(backup, [*needs, *((place, tablespace.size_bytes) for tablespace, place in places.items())])
+        needs = [(self._data, backup.size_bytes), (self._wal or self._data, _WAL_SEGMENTS_NEEDED * backup.segment_size)]
+        _check_free_space(backup, [*needs, *((place, tablespace.size_bytes) for tablespace, place in places.items())])
         return places
 
     def _stage(self, source: Path) -> Path:
@@ -68,7 +75,7 @@ class RestoreLocations:
         return self._staged[source]
 
     def link(self, places: Mapping[StoredTablespace, Path]) -> None:
-        """Once the data directory is unpacked."""
+        """Links pg_tblspc and pg_wal to the staged directories. Call it after the data directory is unpacked."""
         for tablespace, place in places.items():
             if os.path.isabs(tablespace.location):
                 locations.point_link(self._layout, self._data / f"pg_tblspc/{tablespace.oid}", place)
@@ -79,23 +86,23 @@ class RestoreLocations:
             (self._data / "pg_wal").rmdir()
             locations.point_link(self._layout, self._data / "pg_wal", self._wal)
 
-    def redirect(self, segment: Path, start: int, creations: Iterable[Creation]) -> None:
+    def redirect(self, segment: Path, start: int, tablespace_records: Iterable[TablespaceRecord]) -> None:
         """Changes a fetched segment, so that the tablespaces that it creates are staged like the backup's.
 
-        The record has no room for a longer path, so it gets a short relative one, which is a link. PostgreSQL looks
-        for that both in the data directory and in pg_tblspc.
+        The WAL record cannot grow, so its path is replaced by a short relative alias, which is a symbolic link.
+        PostgreSQL resolves the alias both in the data directory and in pg_tblspc.
         """
-        for creation in creations:
-            if creation.positions[0] in self._changes:
+        for record in tablespace_records:
+            if record.positions[0] in self._changes:
                 continue
             alias = next(self._unused_aliases, None)
             if not alias:
                 raise OperationalError(
                     "the WAL since the backup creates too many tablespaces; restore to an earlier target"
                 )
-            self._changes |= creation.changes_for(alias)
+            self._changes |= record.changes_for(alias)
             try:
-                self._aliases[alias] = self._stage(Path(creation.location))
+                self._aliases[alias] = self._stage(Path(record.location))
             except OperationalError as error:
                 self.refusals[alias] = error
                 continue
@@ -104,7 +111,7 @@ class RestoreLocations:
         _write_bytes(segment, start, {position: new for position, (_, new) in self._changes.items()})
 
     def finish(self, fork: int, segment_size: int) -> None:
-        """After recovery: leaves plain links, and WAL that is the source's to the byte."""
+        """Removes the aliases after recovery, and changes the WAL back so that it equals the source's."""
         for link in locations.tablespace_links(self._data):
             if staged := self._aliases.get(str(link.readlink())):
                 locations.point_link(self._layout, link, staged)
@@ -120,12 +127,12 @@ class RestoreLocations:
 
     def _check_mapping_was_used(self) -> None:
         for unused in self._mapping.keys() - self._staged.keys():
-            words = f"PGPOD_RESTORE_TABLESPACES names {unused}, where the source has no tablespace"
+            message = f"PGPOD_RESTORE_TABLESPACES names {unused}, where the source has no tablespace"
             if unmapped := sorted(map(str, self._staged.keys() - self._mapping.keys())):
                 raise OperationalError(
-                    f"{words}, and not {', '.join(unmapped)}, where it has; correct or remove that pair"
+                    f"{message}, and not {', '.join(unmapped)}, where it has; correct or remove that pair"
                 )
-            log.warning("%s", words)
+            log.warning("%s", message)
 
 
 def _write_bytes(segment: Path, start: int, values: Mapping[int, int]) -> None:
@@ -137,7 +144,7 @@ def _write_bytes(segment: Path, start: int, values: Mapping[int, int]) -> None:
             os.fsync(file.fileno())
 
 
-def _check_room(backup: Backup, needs: list[tuple[Path, int]]) -> None:
+def _check_free_space(backup: Backup, needs: list[tuple[Path, int]]) -> None:
     by_volume: Counter[int] = Counter()
     for place, size in needs:
         existing = next(path for path in (place, *place.parents) if path.exists())

@@ -9,8 +9,8 @@ from agent.archive.restore.private_server import replay
 from agent.archive.restore.recovery_settings import DataSettings, private_parameters
 from agent.archive.restore.subscriptions import disable_subscriptions
 from agent.archive.storage.origin import new_origin, record_origin
-from agent.archive.storage.store import Absent
-from agent.archive.wal.command_fifo import Answer, Bridge
+from agent.archive.storage.store import MissingFile
+from agent.archive.wal.command_fifo import Answer, CommandFifo
 from agent.archive.wal.destinations import fetch_with, run_command
 from agent.archive.wal.files import WAL_FILE_NAME
 from agent.postgres import tablespaces
@@ -41,7 +41,8 @@ class OutsideRecovery:
     async def run(self, prepared: Mapping[str, str], parameters: Mapping[str, str]) -> None:
         """`prepared` holds the recovery settings in the data's own files."""
         control, data_settings = self._control(), DataSettings(self._pgdata, self._programs, self._children)
-        # The shared limits end up in the WAL, and the replicas that follow would stop at higher ones.
+        # The new primary writes limits such as max_connections to the WAL, and its replicas would stop if they were
+        # raised.
         limits = {name: str(value) for name, value in control.limits.items()}
         parameters = await data_settings.for_recovery(control) | {**limits, **parameters, **prepared}
         if not self._is_promoted(control):
@@ -63,14 +64,15 @@ class OutsideRecovery:
         return control
 
     def _is_promoted(self, control: ControlFile) -> bool:
-        """Only the history file of a timeline that began here waits to be archived."""
+        """A promotion on this server leaves the new timeline's history file marked `.ready`. A restored one is not."""
         waiting = self._layout.wal / "archive_status" / f"{history_name(control.checkpoint_timeline)}.ready"
         return waiting.exists() and not (self._pgdata / RECOVERY_SIGNAL).exists()
 
     def _begin(self, control: ControlFile) -> None:
         pgdata, wal, account = self._pgdata, self._layout.wal, self._layout.account
         if (pgdata / UNDER_WAY).exists():
-            # A promotion that was cut short has left a timeline that ends at the target, and recovery would follow it.
+            # An interrupted promotion leaves a timeline that ends at the target. Recovery would follow it, so it is
+            # removed.
             for marker in wal.glob("archive_status/*.history.ready"):
                 if int(marker.name[:8], 16) > control.checkpoint_timeline:
                     for path in wal.glob(f"{marker.name[:8]}*"):
@@ -91,7 +93,7 @@ class OutsideRecovery:
             "data_directory": str(self._pgdata),
             "restore_command": restore_command,
             "recovery_target_action": "promote",
-            # With no command, what recovery ends with stays `.ready`, for the server that starts next.
+            # With an empty command, the files that recovery ends with stay `.ready`, and the next server archives them.
             "archive_mode": "on",
             "archive_command": "",
         }
@@ -102,11 +104,11 @@ class OutsideRecovery:
         return [*argv, *(f"--{name}={value}" for name, value in fixed.items())]
 
     async def _replay(self, command: str, parameters: Mapping[str, str]) -> None:
-        bridge = Bridge(self._layout.run, "restore", self._layout.account, Answer.ABORT)
-        argv = self._server(bridge.command, parameters)
+        fifo = CommandFifo(self._layout.run, "restore", self._layout.account, Answer.ABORT)
+        argv = self._server(fifo.command, parameters)
         self._failure = None
-        bridge.open()
-        serving = asyncio.create_task(bridge.serve(partial(self._fetch, command)))
+        fifo.open()
+        serving = asyncio.create_task(fifo.serve(partial(self._fetch, command)))
         try:
             outcome = await replay(self._pgdata, argv, self._children)
         finally:
@@ -114,7 +116,7 @@ class OutsideRecovery:
             await asyncio.wait([serving])
         if self._failure:
             raise OperationalError(f"the recovery could not fetch WAL, and will go on when it can: {self._failure}")
-        if outcome.fell_short:
+        if outcome.ended_before_target:
             raise OperationalError(
                 f"the archived WAL ends before the target ({target_in(parameters)}), so the data stays closed; "
                 "restore again with an earlier target, or with none"
@@ -123,11 +125,14 @@ class OutsideRecovery:
             raise outcome.failure()
 
     async def _fetch(self, command: str, name: str, local_name: str) -> Answer:
-        """To PostgreSQL most failures of the command would mean the end of WAL, and it would open too early."""
+        """Runs the tool's restore_command.
+
+        PostgreSQL itself would take most of its failures for the end of WAL, and open too early.
+        """
         tool = partial(run_command, self._settings, self._layout, self._children)
         try:
             await fetch_with(partial(tool, "restore_command", command), name, self._layout.wal / local_name)
-        except Absent:
+        except MissingFile:
             return Answer.NO
         except Exception as error:
             self._failure = error

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from agent.archive.storage.catalog import Catalog, Stretch
-from agent.archive.storage.catalog_cache import span_of, windows_of
+from agent.archive.storage.catalog import Catalog, RecoveryWindow
+from agent.archive.storage.catalog_cache import time_span_of, windows_of
 from agent.postgres.timelines import parse_segment_name
 from agent.settings.values import RestoreTarget
 from agent.wire.archive import Backup
@@ -13,44 +13,47 @@ from agent.wire.lsn import format_lsn, parse_lsn
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RestoreAttempt:
     backup: Backup
     segments: range
     partial: str | None = None
-    """Stands in for the segment after those, when a new timeline has archived nothing else yet."""
+    """A `.partial` file to use after `segments`, when a new timeline has not archived a segment yet."""
     covers_target: bool = False
     """The target is known to lie within this WAL, even if no record follows it for PostgreSQL to stop at."""
 
 
-def plan_restore(catalog: Catalog, target: RestoreTarget | None) -> list[Attempt]:
-    """What to try, in order. Only a named point takes several tries, since nothing says where it lies."""
-    stretches = catalog.stretches()
-    if not stretches:
-        raise OperationalError(_why_nothing(catalog))
-    choices = [(stretch, backup) for stretch in reversed(stretches) for backup in reversed(stretch.backups)]
+def plan_restore(catalog: Catalog, target: RestoreTarget | None) -> list[RestoreAttempt]:
+    """Returns the attempts to make, in order.
+
+    Only a named restore point needs several, since its position is unknown.
+    """
+    recovery_windows = catalog.recovery_windows()
+    if not recovery_windows:
+        raise OperationalError(_why_nothing_is_restorable(catalog))
+    choices = [(window, backup) for window in reversed(recovery_windows) for backup in reversed(window.backups)]
     if target is None:
         if not catalog.reaches_the_end():
             raise OperationalError(
-                f"the end of WAL cannot be reached: {_first_hole(catalog, stretches[-1])}; {_advice(catalog)}"
+                f"the end of WAL cannot be reached: {_first_hole(catalog, recovery_windows[-1])}; {_advice(catalog)}"
             )
         return [_attempt(catalog, *choices[0])]
     if target.kind == "name":
-        attempts: list[Attempt] = []
-        for stretch, backup in choices:
+        attempts: list[RestoreAttempt] = []
+        for window, backup in choices:
             searched_from = catalog.segments_of(attempts[-1].backup).stop if attempts else None
-            attempts.append(_attempt(catalog, stretch, backup, stop=searched_from))
+            attempts.append(_attempt(catalog, window, backup, stop=searched_from))
         return attempts
     wanted: float
     first: float
     last: float
-    for stretch, backup in choices:
+    for window, backup in choices:
         if target.kind == "lsn":
-            wanted, first, last = parse_lsn(target.value), backup.end, stretch.segments.stop * catalog.segment_size
+            wanted, first, last = parse_lsn(target.value), backup.end, window.segments.stop * catalog.segment_size
         else:
             wanted = datetime.fromisoformat(target.value).timestamp()
-            first, last = backup.finished, span_of(catalog, stretch)[1]
+            first, last = backup.finished, time_span_of(catalog, window)[1]
         if first <= wanted:
-            attempt = _attempt(catalog, stretch, backup, covers_target=wanted <= last)
+            attempt = _attempt(catalog, window, backup, covers_target=wanted <= last)
             if target.kind == "lsn" and not attempt.covers_target and not attempt.partial:
                 raise OperationalError(why_not_reached(catalog, target, attempt))
             return [attempt]
@@ -58,18 +61,18 @@ def plan_restore(catalog: Catalog, target: RestoreTarget | None) -> list[Attempt
 
 
 def _attempt(
-    catalog: Catalog, stretch: Stretch, backup: Backup, *, stop: int | None = None, covers_target: bool = False
-) -> Attempt:
-    end = min(stop or stretch.segments.stop, stretch.segments.stop)
+    catalog: Catalog, window: RecoveryWindow, backup: Backup, *, stop: int | None = None, covers_target: bool = False
+) -> RestoreAttempt:
+    end = min(stop or window.segments.stop, window.segments.stop)
     segments = range(catalog.segments_of(backup).start, max(end, catalog.segments_of(backup).stop))
     partial = None
     if catalog.history.forks and segments.stop == catalog.history.start // catalog.segment_size == catalog.known_end():
         fork = catalog.history.forks[-1][0], segments.stop
         partial = next((p for p in catalog.partials if parse_segment_name(p, catalog.segment_size) == fork), None)
-    return Attempt(backup, segments, partial, covers_target)
+    return RestoreAttempt(backup, segments, partial, covers_target)
 
 
-def why_not_reached(catalog: Catalog, target: RestoreTarget, attempt: Attempt) -> str:
+def why_not_reached(catalog: Catalog, target: RestoreTarget, attempt: RestoreAttempt) -> str:
     if target.kind == "name":
         hole = next(catalog.missing_names(), None)
         lacks = f", which lacks the segment {hole}" if hole else ""
@@ -80,9 +83,9 @@ def why_not_reached(catalog: Catalog, target: RestoreTarget, attempt: Attempt) -
     return f"the target {target} is after the end of the archived WAL; {_advice(catalog)}, or none for the end of WAL"
 
 
-def _first_hole(catalog: Catalog, stretch: Stretch) -> str:
-    position = format_lsn(stretch.segments.stop * catalog.segment_size)
-    return f"the segment {catalog.name_of(stretch.segments.stop)} is missing, from {position} on"
+def _first_hole(catalog: Catalog, window: RecoveryWindow) -> str:
+    position = format_lsn(window.segments.stop * catalog.segment_size)
+    return f"the segment {catalog.name_of(window.segments.stop)} is missing, from {position} on"
 
 
 def _advice(catalog: Catalog) -> str:
@@ -90,7 +93,7 @@ def _advice(catalog: Catalog) -> str:
     return f"set PGPOD_RESTORE_TARGET to a point {' or '.join(spans)}"
 
 
-def _why_nothing(catalog: Catalog) -> str:
+def _why_nothing_is_restorable(catalog: Catalog) -> str:
     if backups := catalog.backups_on_history():
         present = catalog.present()
         missing = next(n for n in catalog.segments_of(backups[-1]) if not any(n in run for run in present))

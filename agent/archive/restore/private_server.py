@@ -17,35 +17,37 @@ from agent.wire.errors import OperationalError
 log = logging.getLogger(__name__)
 
 # `private_parameters` fixes the language and the form of these lines.
-_COMPLAINT = re.compile(r"postgres:|FATAL|PANIC|HINT: +(Increase|Set)|LOG: +(invalid|incorrect|unexpected|record with)")
+_ERROR_LINE = re.compile(
+    r"postgres:|FATAL|PANIC|HINT: +(Increase|Set)|LOG: +(invalid|incorrect|unexpected|record with)"
+)
 _NOT_REACHED = "recovery ended before configured recovery target was reached"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReplayResult:
     was_promoted: bool
-    """And then shut down cleanly."""
+    """The server was promoted and then shut down cleanly."""
     exit_code: int
-    complaints: str
+    errors: str
 
     @property
-    def fell_short(self) -> bool:
-        return _NOT_REACHED in self.complaints
+    def ended_before_target(self) -> bool:
+        return _NOT_REACHED in self.errors
 
     def failure(self) -> OperationalError:
-        return OperationalError(f"PostgreSQL {describe_exit(self.exit_code)} during recovery: {self.complaints}")
+        return OperationalError(f"PostgreSQL {describe_exit(self.exit_code)} during recovery: {self.errors}")
 
 
-async def replay(data: Path, command: Sequence[str | Path], children: Children) -> Outcome:
-    complaints: list[str] = []
+async def replay(data: Path, command: Sequence[str | Path], children: Children) -> ReplayResult:
+    errors: list[str] = []
 
     def on_lines(lines: list[str]) -> None:
         for line in lines:
-            if _COMPLAINT.match(line):
-                complaints[:] = [*complaints[-3:], " ".join(line.split())]
+            if _ERROR_LINE.match(line):
+                errors[:] = [*errors[-3:], " ".join(line.split())]
             log.log(logging.DEBUG if "restored log file" in line else logging.INFO, "recovery: %s", line)
 
-    async def is_over() -> bool:
+    async def has_finished() -> bool:
         return server.code is not None or says_ready(data)
 
     reader = LineReader(on_lines)
@@ -59,7 +61,7 @@ async def replay(data: Path, command: Sequence[str | Path], children: Children) 
             touches_data=True,
         )
         try:
-            await poll(is_over, float("inf"))
+            await poll(has_finished, float("inf"))
             was_ready = server.code is None
             server.signal(signal.SIGINT)
             await server.wait()
@@ -70,4 +72,4 @@ async def replay(data: Path, command: Sequence[str | Path], children: Children) 
         reader.close()
     control = read_control_file(data)
     is_shut_down = control is not None and control.state == ClusterState.SHUT_DOWN
-    return Outcome(was_ready and is_shut_down, server.code or 0, "; ".join(complaints))
+    return ReplayResult(was_ready and is_shut_down, server.code or 0, "; ".join(errors))

@@ -6,17 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.archive.restore.locations import RestoreLocations
-from agent.archive.restore.plan import Attempt
+from agent.archive.restore.plan import RestoreAttempt
 from agent.archive.restore.private_server import replay
 from agent.archive.restore.recovery_settings import private_parameters
 from agent.archive.restore.subscriptions import disable_subscriptions
-from agent.archive.restore.tablespace_records import Creation, find_creations
+from agent.archive.restore.tablespace_records import TablespaceRecord, find_tablespace_records
 from agent.archive.storage.catalog import Catalog
-from agent.archive.storage.compression import Corrupt
+from agent.archive.storage.compression import CorruptFile
 from agent.archive.storage.repository import Repository
-from agent.archive.storage.store import OUTAGE_SECONDS, Absent
-from agent.archive.storage.threads import Threads
-from agent.archive.wal.command_fifo import Answer, Bridge
+from agent.archive.storage.store import OUTAGE_SECONDS, MissingFile
+from agent.archive.storage.threads import LimitedThreads
+from agent.archive.wal.command_fifo import Answer, CommandFifo
 from agent.archive.wal.destinations import PARALLEL
 from agent.archive.wal.fetch import Prefetcher
 from agent.archive.wal.files import PAGE_BYTES, is_history, is_segment
@@ -35,7 +35,7 @@ _TRIES = 4
 
 
 class Recovery:
-    """To PostgreSQL any file it cannot get or read is the end of WAL. Here the plan says where the end is."""
+    """Checks that replay reaches the planned end, because PostgreSQL takes any unreadable file for the end of WAL."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Recovery:
         children: Children,
         repository: Repository,
         catalog: Catalog,
-        attempt: Attempt,
+        attempt: RestoreAttempt,
         locations: RestoreLocations,
         on_progress: Callable[[float], None],
     ) -> None:
@@ -60,19 +60,19 @@ class Recovery:
         self._attempt = attempt
         self._locations = locations
         self._on_progress = on_progress
-        self._threads = Threads(PARALLEL)
-        self._bridge = Bridge(layout.run, "restore", layout.account, Answer.ABORT)
-        self._files = Prefetcher(layout.state / "restore-fetch", layout.account, self._fetch)
-        self._given: dict[str, str] = {}
+        self._threads = LimitedThreads(PARALLEL)
+        self._fifo = CommandFifo(layout.run, "restore", layout.account, Answer.ABORT)
+        self._prefetcher = Prefetcher(layout.state / "restore-fetch", layout.account, self._fetch)
+        self._given_parameters: dict[str, str] = {}
         self._failure: Exception | None = None
-        self._creations: dict[str, list[Creation]] = {}
-        self._furthest = -1
+        self._tablespace_records: dict[str, list[TablespaceRecord]] = {}
+        self._highest_requested_segment = -1
 
     async def run(self, target: RestoreTarget | None, parameters: Mapping[str, str]) -> bool:
-        """Whether the target was reached. If so, the data is promoted and shut down."""
-        self._given = dict(parameters)
-        self._bridge.open()
-        serving = asyncio.create_task(self._bridge.serve(self._on_request))
+        """Returns whether the target was reached. If so, the server has been promoted and shut down."""
+        self._given_parameters = dict(parameters)
+        self._fifo.open()
+        serving = asyncio.create_task(self._fifo.serve(self._on_request))
         try:
             if not (await self._replay(target) or (self._attempt.covers_target and await self._replay(None))):
                 return False
@@ -81,44 +81,47 @@ class Recovery:
         finally:
             serving.cancel()
             await asyncio.wait([serving])
-            await self._files.close()
+            await self._prefetcher.close()
 
     async def _replay(self, target: RestoreTarget | None) -> bool:
         await finish_in_thread(lambda: write_if_changed(self._data / "recovery.signal", b"", self._layout.account))
-        self._furthest = -1
+        self._highest_requested_segment = -1
         outcome = await replay(self._data, self._command(target), self._children)
         if self._failure:
             raise self._failure
         for alias, refusal in self._locations.refusals.items():
-            if f'directory "{alias}"' in outcome.complaints:
+            if f'directory "{alias}"' in outcome.errors:
                 raise refusal
-        if not outcome.was_promoted and not outcome.fell_short:
+        if not outcome.was_promoted and not outcome.ended_before_target:
             raise outcome.failure()
-        # Having read the last segment to its end, PostgreSQL asks for the next.
-        if (target is None or outcome.fell_short) and self._furthest < self._attempt.segments.stop:
-            name = self._catalog.name_of(max(self._furthest, self._attempt.segments.start))
+        # PostgreSQL asks for the next segment once it has replayed the last one. If it did not ask, replay stopped
+        # early.
+        if (
+            target is None or outcome.ended_before_target
+        ) and self._highest_requested_segment < self._attempt.segments.stop:
+            name = self._catalog.name_of(max(self._highest_requested_segment, self._attempt.segments.start))
             raise OperationalError(
-                f"the segment {name} is corrupt: PostgreSQL could not replay it to its end: {outcome.complaints}"
+                f"the segment {name} is corrupt: PostgreSQL could not replay it to its end: {outcome.errors}"
             )
         return outcome.was_promoted
 
     def _command(self, target: RestoreTarget | None) -> list[str | Path]:
         parameters = private_parameters(self._layout, self._settings) | {
-            "restore_command": self._bridge.command,
+            "restore_command": self._fifo.command,
             "recovery_target_timeline": str(self._catalog.history.timeline),
             "recovery_target_action": "promote",
             "archive_cleanup_command": "",
             "recovery_end_command": "",
         }
         if self._programs.major >= 15:
-            # Reading ahead would trip over damage that lies beyond the target.
+            # Prefetching would fail on damaged WAL that lies beyond the target.
             parameters["recovery_prefetch"] = "off"
         if target:
             parameters[f"recovery_target_{target.kind}"] = target.value
-            # A position names the start of the first record that had not been written yet.
+            # A target LSN is the start of the first record that had not been written yet, so that record is excluded.
             parameters["recovery_target_inclusive"] = "off" if target.kind == "lsn" else "on"
         file = self._layout.run / "restore.conf"
-        write_if_changed(file, assignments(self._given | parameters).encode(), self._layout.account)
+        write_if_changed(file, assignments(self._given_parameters | parameters).encode(), self._layout.account)
         return [self._programs / "postgres", "-D", self._data, f"--config-file={file}"]
 
     async def _on_request(self, name: str, local_name: str) -> Answer:
@@ -126,13 +129,13 @@ class Recovery:
             wanted = self._stored_names(name)
             if not wanted:
                 return Answer.NO
-            await asyncio.wait([self._files.want(wanted)])
-            await self._files.deliver(wanted[0], path := self._data / "pg_wal" / local_name)
+            await asyncio.wait([self._prefetcher.want(wanted)])
+            await self._prefetcher.deliver(wanted[0], path := self._data / "pg_wal" / local_name)
             if is_segment(name):
                 start = parse_segment_name(name, self._catalog.segment_size)[1] * self._catalog.segment_size
-                creations = self._creations.pop(wanted[0])
-                await finish_in_thread(lambda: self._locations.redirect(path, start, creations))
-        except Absent as error:
+                tablespace_records = self._tablespace_records.pop(wanted[0])
+                await finish_in_thread(lambda: self._locations.redirect(path, start, tablespace_records))
+        except MissingFile as error:
             if not is_segment(name) and name != history_name(self._catalog.history.timeline):
                 return Answer.NO
             self._failure = error
@@ -143,44 +146,46 @@ class Recovery:
         return Answer.DONE
 
     def _stored_names(self, name: str) -> list[str]:
-        """The file that answers this request, and those to fetch ahead; none if the plan leaves it out."""
+        """Returns the archived file for this request, then those to prefetch. Empty if the plan does not include it."""
         catalog, segments, partial = self._catalog, self._attempt.segments, self._attempt.partial
         if not is_segment(name):
             return [name] if catalog.history.timeline > 1 else []
         number = parse_segment_name(name, catalog.segment_size)[1]
-        self._furthest = max(self._furthest, number)
+        self._highest_requested_segment = max(self._highest_requested_segment, number)
         if partial == f"{name}.partial":
             return [partial]
         if number not in segments or name != catalog.name_of(number):
             return []
-        self._on_progress((self._furthest - segments.start) / len(segments))
+        self._on_progress((self._highest_requested_segment - segments.start) / len(segments))
         return [catalog.name_of(ahead) for ahead in range(number, min(number + PARALLEL + 1, segments.stop))]
 
     async def _fetch(self, name: str, path: Path) -> None:
         size, backoff = self._catalog.segment_size, Backoff(0.5, 5)
-        patience = self._settings.archive_command_timeout + (OUTAGE_SECONDS if self._repository.store.is_remote else 0)
+        timeout = self._settings.archive_command_timeout + (OUTAGE_SECONDS if self._repository.store.is_remote else 0)
 
         def get() -> None:
             self._repository.get_wal(name, path)
             if not is_history(name):
                 number = parse_segment_name(name, size)[1]
                 with open(path, "rb", buffering=0) as file:
-                    found = find_creations(file.fileno(), number * size, lambda: self._first_page_of(number + 1))
-                    self._creations[name] = list(found)
+                    found = find_tablespace_records(
+                        file.fileno(), number * size, lambda: self._first_page_of(number + 1)
+                    )
+                    self._tablespace_records[name] = list(found)
 
         while True:
             try:
-                return await self._threads.run(get, patience)
+                return await self._threads.run(get, timeout)
             except OperationalError as error:
                 if type(error) is not OperationalError or backoff.failures + 1 == _TRIES or path.exists():
                     raise
             await asyncio.sleep(backoff.next_delay())
 
     def _first_page_of(self, number: int) -> bytes:
-        """Blocks. Empty if replay cannot go on into that segment."""
+        """Reads a segment's first page, and blocks. Empty if replay cannot continue into that segment."""
         name = self._catalog.name_of(number) if number in self._attempt.segments else self._attempt.partial
         page = b""
-        with suppress(Absent, Corrupt):
+        with suppress(MissingFile, CorruptFile):
             for chunk in self._repository.read_wal(name) if name else ():
                 if len(page := page + chunk) >= PAGE_BYTES:
                     return page

@@ -30,7 +30,7 @@ _BYTES_PER_ORIGIN = 16
 
 
 class DataSettings:
-    """Of one data directory, whose server is down."""
+    """Derives settings from a data directory whose server is down."""
 
     def __init__(self, data: Path, programs: Programs, children: Children) -> None:
         self._data = data
@@ -39,9 +39,9 @@ class DataSettings:
         self._origins_limit = "max_active_replication_origins" if programs.major >= 18 else "max_replication_slots"
 
     async def configured(self, name: str) -> str | None:
-        """As its own files have it; None if PostgreSQL cannot read them here."""
+        """Returns the parameter's value in the data's own files; None if PostgreSQL cannot read them here."""
         argv: list[str | Path] = [self._programs / "postgres", "-D", self._data, "-C", name]
-        # Apart from its log, which has a line for each file that `include_if_exists` passes over.
+        # Standard output is kept apart from the log, which has a line for each file that `include_if_exists` skips.
         with scratch_file() as value:
             finished = await self._children.run(argv, timeout=30, stdout=value.fileno())
             value.seek(0)
@@ -64,7 +64,7 @@ class DataSettings:
             "max_locks_per_transaction": str(max(_DEFAULT_LOCKS, math.ceil(locks / (prepared + _DEFAULT_CONNECTIONS)))),
             "max_replication_slots": str(_HEADROOM),
             self._origins_limit: str(self._origins() + _HEADROOM),
-            # Huge pages that the node has and the pod may not use end in a bus error.
+            # PostgreSQL crashes with a bus error if the node has huge pages that the pod may not use.
             "huge_pages": "off",
         }
         if any(path.is_dir() and not path.is_symlink() for path in self._data.glob("pg_tblspc/*")):
@@ -99,7 +99,10 @@ class DataSettings:
 
 
 def private_parameters(layout: Layout, settings: Settings) -> dict[str, str]:
-    """For a server that only replays: no client reaches it, it reaches nobody, and its log can be read."""
+    """Returns the parameters for a server that only replays WAL.
+
+    It takes and makes no connections, and logs in a fixed format.
+    """
     closed, empty = layout.run / "restore-hba.conf", layout.run / "restore-ident.conf"
     write_if_changed(closed, b"local all all reject\n", layout.account)
     write_if_changed(empty, b"", layout.account)
@@ -119,7 +122,7 @@ def private_parameters(layout: Layout, settings: Settings) -> dict[str, str]:
         "recovery_min_apply_delay": "0",
         "restart_after_crash": "off",
         "wal_log_hints": "on",
-        # Off, the end of recovery would delete the timestamps of a source that kept them.
+        # If this were off, the end of recovery would delete the source's commit timestamps.
         "track_commit_timestamp": "on",
         "lc_messages": "C",
         "log_destination": "stderr",

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from agent.archive.restore.locations import RestoreLocations
-from agent.archive.restore.plan import Attempt, plan_restore, why_not_reached
+from agent.archive.restore.plan import RestoreAttempt, plan_restore, why_not_reached
 from agent.archive.restore.recovery import Recovery
 from agent.archive.restore.recovery_settings import DataSettings
 from agent.archive.restore.unpack import unpack
@@ -21,7 +21,7 @@ from agent.archive.storage.ownership import NotOwner, Ownership
 from agent.archive.storage.repository import Repository
 from agent.archive.storage.source import open_source, writes_into
 from agent.archive.storage.store import OUTAGE_SECONDS, open_store
-from agent.archive.storage.threads import Threads
+from agent.archive.storage.threads import LimitedThreads
 from agent.postgres.control_file import ControlFile, read_control_file
 from agent.postgres.data_directory import clear_staging
 from agent.postgres.layout import Layout
@@ -36,7 +36,7 @@ from agent.wire.errors import ConfigError, OperationalError
 
 log = logging.getLogger(__name__)
 
-Report = Callable[[str, float | None], None]
+ProgressCallback = Callable[[str, float | None], None]
 _LISTING_SECONDS = 600
 
 
@@ -49,20 +49,25 @@ def check_restore_settings(settings: Settings) -> None:
 
 
 async def restore_into(
-    staging: Path, settings: Settings, layout: Layout, programs: Programs, children: Children, report: Report
+    staging: Path,
+    settings: Settings,
+    layout: Layout,
+    programs: Programs,
+    children: Children,
+    report_progress: ProgressCallback,
 ) -> None:
     """Leaves a recovered, promoted and cleanly shut down data directory in `staging`, with its parts staged."""
-    source, target, threads = settings.restore_from, settings.restore_target, Threads(1)
+    source, target, threads = settings.restore_from, settings.restore_target, LimitedThreads(1)
     assert source
-    report(f"reading the archive {source}", None)
-    # Nothing is lost yet if the store is down, and the status should say so at once.
-    repository = (await threads.run(lambda: open_source(source), _LISTING_SECONDS)).patiently()
+    report_progress(f"reading the archive {source}", None)
+    # The first call uses short retries, so that the status reports an unreachable store at once.
+    repository = (await threads.run(lambda: open_source(source), _LISTING_SECONDS)).with_long_retries()
     catalog = await threads.run(lambda: read_catalog(repository), _LISTING_SECONDS)
     attempts = plan_restore(catalog, target)
     origin = await _choose_origin(settings, layout, repository.system_id)
     for problem in catalog.problems:
         log.warning("passing over a record: %s", problem)
-    restore = _Restore(staging, settings, layout, programs, children, repository, report)
+    restore = _Restore(staging, settings, layout, programs, children, repository, report_progress)
     for attempt in attempts:
         log.info("restoring the backup %s of %s to %s", attempt.backup.id, repository.url, target or "the end of WAL")
         if await restore.reaches_target(catalog, attempt, origin):
@@ -72,19 +77,19 @@ async def restore_into(
 
 
 async def _choose_origin(settings: Settings, layout: Layout, system_id: str) -> str:
-    """Refuses an archive that another copy has written, before the restore has taken any time."""
+    """Returns the new cluster's origin ID. Fails early if another copy of the cluster owns PGPOD_ARCHIVE."""
     archive = settings.archive
     if not archive:
         return new_origin()
     try:
-        return await Threads(1).run(
+        return await LimitedThreads(1).run(
             lambda: Ownership(settings, layout).origin_for_restore(Repository(open_store(archive), system_id)),
             settings.archive_command_timeout,
         )
     except NotOwner:
         raise
     except OperationalError as error:
-        # The data matters more, and each push checks the owner again.
+        # Restoring the data is more urgent, and each WAL push checks the archive's owner again.
         log.warning("restoring although PGPOD_ARCHIVE cannot be read: %s", error)
         return new_origin()
 
@@ -97,21 +102,21 @@ class _Restore:
     programs: Programs
     children: Children
     repository: Repository
-    report: Report
+    report_progress: ProgressCallback
 
-    async def reaches_target(self, catalog: Catalog, attempt: Attempt, origin: str) -> bool:
+    async def reaches_target(self, catalog: Catalog, attempt: RestoreAttempt, origin: str) -> bool:
         staging, settings, layout, target = self.staging, self.settings, self.layout, self.settings.restore_target
         locations = RestoreLocations(layout, self.programs.major, dict(settings.restore_tablespaces))
-        control = await self._lay_out(attempt.backup, locations)
+        control = await self._unpack_and_verify(attempt.backup, locations)
         data_settings = DataSettings(staging, self.programs, self.children)
         parameters = await data_settings.for_recovery(control) | settings.parameters
-        # ALTER SYSTEM's settings are for the source's surroundings, and may name files or a target of their own.
+        # ALTER SYSTEM's settings are hidden during recovery, since they may name the source's files or another target.
         altered, held = staging / "postgresql.auto.conf", staging / "postgresql.auto.conf.held"
         if altered.exists():
             await finish_in_thread(lambda: altered.rename(held))
 
         def on_progress(share: float) -> None:
-            self.report(f"replaying WAL to {target or 'its end'}", 0.5 + min(share, 1) / 2)
+            self.report_progress(f"replaying WAL to {target or 'its end'}", 0.5 + min(share, 1) / 2)
 
         recovery = Recovery(
             staging,
@@ -142,17 +147,17 @@ class _Restore:
         await data_settings.keep_needed_limits(control, layout.account)
         return True
 
-    async def _lay_out(self, backup: Backup, locations: RestoreLocations) -> ControlFile:
+    async def _unpack_and_verify(self, backup: Backup, locations: RestoreLocations) -> ControlFile:
         staging, system_id = self.staging, self.repository.system_id
         _check_version(backup, self.programs)
         await finish_in_thread(lambda: clear_staging(self.layout))
         places = await finish_in_thread(lambda: locations.stage(backup, system_id))
         await self._unpack(backup, [(backup, staging), *places.items()])
         await finish_in_thread(lambda: locations.link(places))
-        self.report(f"checking the backup {backup.id} against its manifest", 0.5)
+        self.report_progress(f"checking the backup {backup.id} against its manifest", 0.5)
         verifying: list[str | Path] = [self.programs / "pg_verifybackup", "--no-parse-wal", "--quiet", staging]
         (await self.children.run(verifying, timeout=None, touches_data=True)).check()
-        # With the map, PostgreSQL would link to the source's locations again.
+        # If tablespace_map stayed, PostgreSQL would link the tablespaces to the source's locations again.
         for name in ("backup_manifest", "tablespace_map"):
             await finish_in_thread(partial((staging / name).unlink, missing_ok=True))
         if backup.linked_files:
@@ -163,16 +168,16 @@ class _Restore:
         return control
 
     async def _unpack(self, backup: Backup, places: list[tuple[StoredTar, Path]]) -> None:
-        done, last_heard, given_up = 0, time.monotonic(), threading.Event()
+        done, last_chunk_at, cancelled = 0, time.monotonic(), threading.Event()
         what, total = f"the backup {backup.id}", sum(tar.size_bytes for tar, _ in places)
-        patience = self.settings.archive_command_timeout + (OUTAGE_SECONDS if self.repository.store.is_remote else 0)
+        timeout = self.settings.archive_command_timeout + (OUTAGE_SECONDS if self.repository.store.is_remote else 0)
 
         def chunks(tar: StoredTar) -> Iterator[bytes]:
-            nonlocal done, last_heard
+            nonlocal done, last_chunk_at
             for chunk in self.repository.read_tar(backup, tar):
-                if given_up.is_set():
+                if cancelled.is_set():
                     raise OperationalError("the restore was given up")
-                done, last_heard = done + len(chunk), time.monotonic()
+                done, last_chunk_at = done + len(chunk), time.monotonic()
                 yield chunk
 
         def unpack_all() -> None:
@@ -180,16 +185,16 @@ class _Restore:
                 self.layout.account.make_directory(place)
                 unpack(chunks(tar), place, self.layout.account, what)
 
-        work = asyncio.create_task(Threads(1).run(unpack_all, None))
+        work = asyncio.create_task(LimitedThreads(1).run(unpack_all, None))
         try:
             while not (await asyncio.wait([work], timeout=0.25))[0]:
-                self.report(f"unpacking {what}", min(done / total, 1) / 2)
-                if time.monotonic() - last_heard > patience:
-                    raise OperationalError(f"the archive sent nothing of {what} for {patience:g}s")
+                self.report_progress(f"unpacking {what}", min(done / total, 1) / 2)
+                if time.monotonic() - last_chunk_at > timeout:
+                    raise OperationalError(f"the archive sent nothing of {what} for {timeout:g}s")
             work.result()
         finally:
             # The thread stops at its next chunk, and must not write into a directory that is being cleared.
-            given_up.set()
+            cancelled.set()
             await asyncio.wait([work], timeout=1)
             work.cancel()
             await asyncio.gather(work, return_exceptions=True)

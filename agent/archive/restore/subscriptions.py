@@ -1,7 +1,7 @@
 """Disables the subscriptions of restored data, before any server that could connect has run on it.
 
-A copy would take its source's changes from the slot on the publisher. And where the source is gone, that slot is ahead
-of the restored data, so the changes in between would be skipped without a word.
+Otherwise a restored copy would consume changes from its source's slot on the publisher. Even if the source is gone,
+that slot is ahead of the restored data, so the changes in between would be skipped silently.
 """
 
 import logging
@@ -24,7 +24,7 @@ _CATALOG = "global/6100"
 # The catalog is shared, so any database will do. Single-user mode may enter one that is closed to connections.
 _DATABASES = ("template0", "template1", "postgres")
 _SECONDS = 300
-# All that ALTER SUBSCRIPTION DISABLE stores, without a visit to each database or its event triggers.
+# This has the effect of ALTER SUBSCRIPTION DISABLE, without connecting to each database or firing event triggers.
 _DISABLE = b"""set lock_timeout = '10s'; set synchronous_commit = local; set default_transaction_read_only = off
 update pg_catalog.pg_subscription set subenabled = false where subenabled returning oid as disabled
 """
@@ -64,7 +64,7 @@ async def disable_subscriptions(data: Path, server: Sequence[str | Path], layout
 
 
 def disabled_by_restore(layout: Layout) -> list[int]:
-    """Blocks."""
+    """Returns the OIDs of the subscriptions that a restore disabled. Blocks."""
     with suppress(FileNotFoundError):
         return [int(line) for line in (layout.state / _DISABLED).read_bytes().split(b"\n") if line.isdigit()]
     return []

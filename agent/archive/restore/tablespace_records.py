@@ -1,4 +1,4 @@
-"""Finds the records of CREATE TABLESPACE in a WAL segment, and gives one another location. Every call blocks.
+"""Finds CREATE TABLESPACE records in a WAL segment, and rewrites their location. Every call blocks.
 
 PostgreSQL replays such a record at the path that it names, with no way to map it. On the source's own machine, a
 restore would then write into the source's live tablespace.
@@ -19,17 +19,20 @@ _MANAGER_OFFSET = 17
 _CRC_OFFSET = 20
 _LONGEST_RECORD = 1100
 _PAGES_AT_ONCE = 128
-# Reading every record would slow a restore down. This finds the few that are worth a look.
+# Parsing every record would slow a restore down, so this pattern first finds the few possible matches.
 _CANDIDATE = re.compile(rb"\x05(?=\x00\x00....[\xfc-\xff])", re.DOTALL)
 # After the header: a replication origin and a top transaction, if any; the length of the data; an OID; the path.
 _BODY = re.compile(rb"(?:\xfd..)?(?:\xfc....)?(?:\xff.|\xfe....)....(/[^\0]*)\0", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Creation:
+class TablespaceRecord:
     record: bytes
     positions: tuple[int, ...]
-    """Of each byte in the WAL, since page headers interrupt a record."""
+    """The WAL position of each byte of the record.
+
+    They need not be consecutive, since page headers interrupt records.
+    """
     location: str
 
     def changes_for(self, location: str) -> dict[int, tuple[int, int]]:
@@ -42,8 +45,13 @@ class Creation:
         return dict(zip(self.positions, zip(self.record, record, strict=True), strict=True))
 
 
-def find_creations(descriptor: int, start: int, next_segment: Callable[[], bytes]) -> Iterator[Creation]:
-    """Those that begin in the segment at position `start`. `next_segment` gives its first page, if there is one."""
+def find_tablespace_records(
+    descriptor: int, start: int, next_segment: Callable[[], bytes]
+) -> Iterator[TablespaceRecord]:
+    """Yields the records that begin in the segment at position `start`.
+
+    `next_segment` returns the first page of the following segment, if there is one.
+    """
     size, step = os.fstat(descriptor).st_size, _PAGES_AT_ONCE * PAGE_BYTES
     for first in range(0, size, step):
         pages = os.pread(descriptor, step + PAGE_BYTES, first)
@@ -61,11 +69,11 @@ def find_creations(descriptor: int, start: int, next_segment: Callable[[], bytes
             address, continued = page_header(pages, page * PAGE_BYTES)
             if kind & 0xF0 or not body or address != start + first + page * PAGE_BYTES:
                 continue
-            # A row may hold the same bytes, so follow the records of that page up to here.
+            # Table data could contain the same bytes, so check that a record really starts here.
             if offset - ends[page] + len(contents[page]) in record_offsets(contents[page], continued):
                 pages_of = ((byte, bisect_right(ends, byte)) for byte in range(offset, offset + length))
                 positions = (start + first + (n + 1) * PAGE_BYTES - (ends[n] - byte) for byte, n in pages_of)
-                yield Creation(joined[offset : offset + length], tuple(positions), os.fsdecode(body[1]))
+                yield TablespaceRecord(joined[offset : offset + length], tuple(positions), os.fsdecode(body[1]))
 
 
 def _may_end_in_a_creation(page: bytes, content: bytes) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from agent.archive.storage.compression import Corrupt
+from agent.archive.storage.compression import CorruptFile
 from agent.archive.storage.store import CHUNK
 from agent.system.account import Account
 
@@ -37,8 +37,8 @@ def unpack(chunks: Iterator[bytes], directory: Path, owner: Account, what: str) 
                 tar.members.clear()  # type: ignore[attr-defined]
                 _extract(tar, entry, directory, owner)
     except tarfile.TarError as error:
-        raise Corrupt(f"{what} is corrupt: {error}") from None
-    # The checksums are at the end.
+        raise CorruptFile(f"{what} is corrupt: {error}") from None
+    # The stream's checksums are verified only when it is read to its end.
     for _ in chunks:
         pass
 

@@ -1,6 +1,7 @@
-"""What an archive holds, and what follows from it: holes, windows, what to restore from and what may go.
+"""The contents of an archive, and what follows from them: missing WAL, recovery windows and expired backups.
 
-No I/O. Everything is judged along one history, the newest. WAL and backups that it left behind restore nothing.
+This module does no I/O. It considers only the newest timeline and its ancestors, since WAL and backups on an abandoned
+branch cannot be restored.
 """
 
 from bisect import bisect_right
@@ -11,8 +12,8 @@ from agent.postgres.timelines import History, parse_segment_name, segment_name
 from agent.wire.archive import Backup
 
 
-class Runs:
-    """A set of integers kept as ranges, so that a million segments in a row take no room."""
+class RangeSet:
+    """A set of integers stored as ranges, so that a million consecutive segments take almost no memory."""
 
     def __init__(self, numbers: Iterable[int] = ()) -> None:
         self.ranges: list[range] = []
@@ -38,8 +39,8 @@ class Runs:
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Unbroken WAL, and the backups that can be restored with it, oldest first."""
+class RecoveryWindow:
+    """A range of WAL with no gap, and the backups that can be restored with it, oldest first."""
 
     segments: range
     backups: tuple[Backup, ...]
@@ -50,27 +51,28 @@ class Catalog:
     segment_size: int
     history: History
     backups: list[Backup] = field(default_factory=list)
-    """Complete ones, oldest first."""
+    """The complete backups, oldest first."""
     unfinished: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    """Records that cannot be read."""
-    segments: dict[int, Runs] = field(default_factory=dict)
+    """An error message for each record that cannot be read."""
+    segments: dict[int, RangeSet] = field(default_factory=dict)
     histories: set[int] = field(default_factory=set)
     """The timelines whose history file is there."""
     recorded_end: str | None = None
-    """A segment that is on record as archived."""
+    """The segment that end.json names. The archive once reached at least this far."""
     partials: set[str] = field(default_factory=set)
     closing_times: dict[str, float | None] = field(default_factory=dict)
+    """By segment name, a time before which no transaction committed in a later segment."""
 
     def add_segment(self, name: str) -> None:
         timeline, number = parse_segment_name(name, self.segment_size)
-        self.segments.setdefault(timeline, Runs()).add(number)
+        self.segments.setdefault(timeline, RangeSet()).add(number)
 
     def name_of(self, number: int) -> str:
         return segment_name(self.history.timeline_of_segment(number, self.segment_size), number, self.segment_size)
 
     def segments_of(self, backup: Backup) -> range:
-        """The WAL without which the backup is no database at all."""
+        """Returns the segments that must be replayed to make the backup consistent."""
         return range(backup.start // self.segment_size, (backup.end - 1) // self.segment_size + 1)
 
     def backups_on_history(self) -> list[Backup]:
@@ -81,12 +83,12 @@ class Catalog:
         ]
 
     def present(self) -> list[range]:
-        """The numbers of the segments that are there under the name this history gives them."""
+        """Returns the numbers of the archived segments that belong to this timeline history."""
         found: list[range] = []
         first = 0
         for timeline, end in (*self.history.forks, (self.history.timeline, 1 << 64)):
             stop = end // self.segment_size
-            for run in self.segments.get(timeline, Runs()).ranges:
+            for run in self.segments.get(timeline, RangeSet()).ranges:
                 if part := range(max(run.start, first), min(run.stop, stop)):
                     joins = found and found[-1].stop == part.start
                     found.append(range(found.pop().start, part.stop) if joins else part)
@@ -103,7 +105,7 @@ class Catalog:
         return max([*ends, self.history.start // self.segment_size])
 
     def holes(self) -> list[range]:
-        """Since the oldest backup."""
+        """Returns the ranges of segments that are missing since the oldest backup."""
         starts = [self.segments_of(backup).start for backup in self.backups_on_history()]
         if not starts:
             return []
@@ -117,30 +119,30 @@ class Catalog:
     def missing_names(self) -> Iterator[str]:
         return (self.name_of(number) for hole in self.holes() for number in hole)
 
-    def stretches(self) -> list[Stretch]:
-        stretches = []
+    def recovery_windows(self) -> list[RecoveryWindow]:
+        recovery_windows = []
         for run in self.present():
             needs = ((backup, self.segments_of(backup)) for backup in self.backups_on_history())
             if backups := tuple(backup for backup, wal in needs if run.start <= wal.start and wal.stop <= run.stop):
-                stretches.append(Stretch(range(self.segments_of(backups[0]).start, run.stop), backups))
-        return stretches
+                recovery_windows.append(RecoveryWindow(range(self.segments_of(backups[0]).start, run.stop), backups))
+        return recovery_windows
 
     def restorable_backups(self) -> list[Backup]:
-        return [backup for stretch in self.stretches() for backup in stretch.backups]
+        return [backup for window in self.recovery_windows() for backup in window.backups]
 
     def reaches_the_end(self) -> bool:
-        return any(stretch.segments.stop >= self.known_end() for stretch in self.stretches())
+        return any(window.segments.stop >= self.known_end() for window in self.recovery_windows())
 
     def expired(self, horizon: float) -> tuple[list[str], int]:
-        """The backups that no restore to `horizon` or later needs, and the first segment that one does."""
+        """Returns the backups that no restore to `horizon` or later needs, and the first segment that must be kept."""
         restorable = self.restorable_backups()
-        anchor = next((backup for backup in reversed(restorable) if backup.finished <= horizon), None)
-        # A record that cannot be read may be of a backup that needs any of it.
+        oldest_needed = next((backup for backup in reversed(restorable) if backup.finished <= horizon), None)
+        # Nothing expires while a record is unreadable, since it may describe a backup that needs the old WAL.
         if self.problems or not restorable:
             return [], 0
-        given_up = [name for name in self.unfinished if name < restorable[-1].id]
-        if anchor is None:
-            return given_up, 0
-        old = [backup for backup in self.backups if backup.finished < anchor.finished]
+        abandoned = [name for name in self.unfinished if name < restorable[-1].id]
+        if oldest_needed is None:
+            return abandoned, 0
+        old = [backup for backup in self.backups if backup.finished < oldest_needed.finished]
         first_needed = min(self.segments_of(backup).start for backup in self.backups if backup not in old)
-        return [*given_up, *(backup.id for backup in old)], first_needed
+        return [*abandoned, *(backup.id for backup in old)], first_needed

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
-from agent.archive.storage.catalog import Catalog, Runs, Stretch
-from agent.archive.storage.compression import Corrupt
+from agent.archive.storage.catalog import Catalog, RangeSet, RecoveryWindow
+from agent.archive.storage.compression import CorruptFile
 from agent.archive.storage.origin import INITDB, origin_of
 from agent.archive.storage.repository import Repository
 from agent.archive.storage.store import Store, open_store
-from agent.archive.storage.threads import Threads
+from agent.archive.storage.threads import LimitedThreads
 from agent.archive.view import ArchiveView
 from agent.archive.wal.files import is_history, is_segment
 from agent.postgres.timelines import History, parse_segment_name
@@ -40,7 +40,7 @@ def read_catalog(
                 backups.append(backup)
             else:
                 unfinished.append(backup_id)
-        except Corrupt as error:
+        except CorruptFile as error:
             problems.append(str(error))
     backups.sort(key=lambda backup: backup.finished)
     segment_size = segment_size or (backups[-1].segment_size if backups else _USUAL_SEGMENT_SIZE)
@@ -48,7 +48,7 @@ def read_catalog(
     numbers: defaultdict[int, array[int]] = defaultdict(lambda: array("Q"))
     try:
         catalog.recorded_end = repository.recorded_end()
-    except Corrupt as error:
+    except CorruptFile as error:
         problems.append(str(error))
     for name in repository.wal_names():
         if is_segment(name):
@@ -58,21 +58,22 @@ def read_catalog(
             catalog.histories.add(int(name[:8], 16))
         elif name.endswith(".partial"):
             catalog.partials.add(name)
-    catalog.segments.update({timeline: Runs(found) for timeline, found in numbers.items()})
+    catalog.segments.update({timeline: RangeSet(found) for timeline, found in numbers.items()})
     timelines = {*catalog.histories, *numbers, *(backup.timeline for backup in backups)}
     timelines |= {int(catalog.recorded_end[:8], 16)} if catalog.recorded_end else set()
     if later := sorted((timeline for timeline in timelines if timeline > catalog.history.timeline), reverse=True):
         catalog.history = _owners_history(repository, later, history)
-    for stretch in catalog.stretches():
-        last = catalog.name_of(stretch.segments[-1])
+    for window in catalog.recovery_windows():
+        last = catalog.name_of(window.segments[-1])
         catalog.closing_times[last] = repository.closing_time(last)
     return catalog
 
 
 def _owners_history(repository: Repository, newest_first: list[int], known: History | None) -> History:
-    """A copy that runs the first release ignores the owner, and may have added timelines of its own.
+    """Returns the newest history that belongs to the archive's owner.
 
-    A timeline whose history file is gone is an error here, and not the end of an older one.
+    A copy of the cluster that runs the first release ignores ownership, and may have added timelines of its own.
+    A missing history file is an error, because falling back to an older timeline would silently lose commits.
     """
     owner = repository.owner(unless_corrupt=True)[1]
     for timeline in newest_first:
@@ -82,28 +83,28 @@ def _owners_history(repository: Repository, newest_first: list[int], known: Hist
     return known or repository.history(1 if owner and owner.origin == INITDB else newest_first[0])
 
 
-def span_of(catalog: Catalog, stretch: Stretch) -> tuple[float, float]:
-    """The first and the last moment that are sure to be restorable."""
-    closed = catalog.closing_times.get(catalog.name_of(stretch.segments[-1]))
+def time_span_of(catalog: Catalog, window: RecoveryWindow) -> tuple[float, float]:
+    """Returns the earliest and the latest time that are certain to be restorable."""
+    closed = catalog.closing_times.get(catalog.name_of(window.segments[-1]))
     # Rounded as it is shown, so that the end of a window is a valid target.
     closed = datetime.fromtimestamp(closed or 0, UTC).timestamp()
-    return stretch.backups[0].finished, max(closed, stretch.backups[-1].finished)
+    return window.backups[0].finished, max(closed, window.backups[-1].finished)
 
 
 def windows_of(catalog: Catalog) -> list[Window]:
     return [
         Window(
-            from_time=rfc3339(span_of(catalog, stretch)[0]),
-            to_time=rfc3339(span_of(catalog, stretch)[1]),
-            from_lsn=stretch.backups[0].end_lsn,
-            to_lsn=format_lsn(stretch.segments.stop * catalog.segment_size),
+            from_time=rfc3339(time_span_of(catalog, window)[0]),
+            to_time=rfc3339(time_span_of(catalog, window)[1]),
+            from_lsn=window.backups[0].end_lsn,
+            to_lsn=format_lsn(window.segments.stop * catalog.segment_size),
         )
-        for stretch in catalog.stretches()
+        for window in catalog.recovery_windows()
     ]
 
 
-class Surveyor:
-    """Between listings the catalog learns from this member's own pushes."""
+class CatalogCache:
+    """Caches the archive's catalog. Between listings it adds the files that this member pushes."""
 
     def __init__(self, url: str, owner: Account, view: Callable[[], ArchiveView]) -> None:
         self.url = url
@@ -112,8 +113,8 @@ class Surveyor:
         self._owner = owner
         self._view = view
         self._store: Store | None = None
-        self._threads = Threads(2)
-        self._turn = asyncio.Lock()
+        self._threads = LimitedThreads(2)
+        self._lock = asyncio.Lock()
         self._listed_at = -float("inf")
         self._listing_seconds = 0.0
         self._pushed_meanwhile: list[tuple[str, float | None]] | None = None
@@ -127,14 +128,14 @@ class Surveyor:
 
     @property
     def is_stale(self) -> bool:
-        """Listing takes at most a five-hundredth of the time, and less where each request is paid for."""
+        """The limits keep listing under 0.2% of the time, and make it rarer on S3, where each request costs money."""
         shortest = 60 if self._is_remote else 10
         return time.monotonic() - self._listed_at > max(shortest, 500 * self._listing_seconds)
 
     async def fresh(self, *, or_recent: bool = False) -> Catalog:
-        """A catalog listed after this call began; or one so recent that listing again would be a waste."""
+        """Returns a catalog that was listed after this call began. With `or_recent`, a recent one is accepted."""
         oldest = time.monotonic() - (20 * self._listing_seconds if or_recent else 0)
-        async with self._turn:
+        async with self._lock:
             if self.catalog is None or self._listed_at < oldest:
                 self.catalog = await self._list()
             return self.catalog
@@ -149,7 +150,7 @@ class Surveyor:
                 _LISTING_SECONDS,
             )
             for name, closed in self._pushed_meanwhile:
-                _note(catalog, name, closed)
+                _add_pushed_segment(catalog, name, closed)
         finally:
             self._pushed_meanwhile = None
         self._listed_at, self._listing_seconds = started, min(time.monotonic() - started, 7)
@@ -166,10 +167,10 @@ class Surveyor:
             history = self._view().history
             if history and history.timeline > self.catalog.history.timeline:
                 self.catalog.history = history
-            _note(self.catalog, name, closed)
+            _add_pushed_segment(self.catalog, name, closed)
 
 
-def _note(catalog: Catalog, name: str, closed: float | None) -> None:
+def _add_pushed_segment(catalog: Catalog, name: str, closed: float | None) -> None:
     catalog.add_segment(name)
     catalog.closing_times[name] = closed
     ends = {catalog.name_of(run[-1]) for run in catalog.present()}

@@ -14,8 +14,8 @@ else:
 _OPTIONS: dict[int, int] = {zstd.CompressionParameter.compression_level: 1, zstd.CompressionParameter.checksum_flag: 1}
 
 
-class Corrupt(OperationalError):
-    """A file is there, and is not what was stored."""
+class CorruptFile(OperationalError):
+    """A file exists, but its content is not what was stored."""
 
 
 def compress(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -27,7 +27,7 @@ def compress(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def decompress(chunks: Iterable[bytes], what: str) -> Iterator[bytes]:
-    """Only a stream that was read to its end has had its checksum verified."""
+    """The checksum is verified only when the stream is read to its end."""
     frame = zstd.ZstdDecompressor()
     try:
         for chunk in chunks:
@@ -38,6 +38,6 @@ def decompress(chunks: Iterable[bytes], what: str) -> Iterator[bytes]:
                     yield plain
                 chunk = frame.unused_data if frame.eof else b""
     except zstd.ZstdError as error:
-        raise Corrupt(f"{what} is corrupt: {error}") from None
+        raise CorruptFile(f"{what} is corrupt: {error}") from None
     if not frame.eof:
-        raise Corrupt(f"{what} is corrupt: it is cut short")
+        raise CorruptFile(f"{what} is corrupt: it is cut short")

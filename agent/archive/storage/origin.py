@@ -20,7 +20,7 @@ from agent.system.files import write_atomically
 INITDB = "initdb"
 """The origin of a cluster that is not known to have been restored."""
 _COMMENT = "# pgpod: restored as "
-# What PostgreSQL writes, in every language, when a recovery stopped at a target. A promotion has none.
+# PostgreSQL writes one of these reasons, untranslated, when recovery stops at a target. A plain promotion has none.
 _STOPPED_AT_TARGET = re.compile(r"(before|after) |at restore point |reached consistency")
 
 
@@ -29,7 +29,7 @@ def new_origin() -> str:
 
 
 def origin_of(history_text: str, *, up_to_timeline: int | None = None) -> str:
-    """The last restore in this history. With `up_to_timeline`, the origin that this ancestor had."""
+    """Returns the ID of the last restore in this history, or of the last one up to the given ancestor timeline."""
     origin = INITDB
     for line in map(str.strip, history_text.split("\n")):
         words = line.split(maxsplit=2)
@@ -56,6 +56,6 @@ def read_origin(wal: Path, timeline: int) -> str | None:
 
 
 def record_origin(wal: Path, timeline: int, origin: str, account: Account) -> None:
-    """Only before the history file has been archived or sent to a replica."""
+    """Adds the origin to a history file. Call it only before that file is archived or sent to a replica."""
     path = wal / history_name(timeline)
     write_atomically(path, path.read_bytes() + f"{_COMMENT}{origin}\n".encode(), account)

@@ -20,9 +20,9 @@ from typing import BinaryIO, TypeVar
 import orjson
 from pydantic import Field, ValidationError
 
-from agent.archive.storage.compression import Corrupt, compress, decompress
-from agent.archive.storage.store import CHUNK, Absent, Store
-from agent.archive.wal.files import HEADER_BYTES, WAL_FILE_NAME, is_history, is_segment, segment_fault
+from agent.archive.storage.compression import CorruptFile, compress, decompress
+from agent.archive.storage.store import CHUNK, MissingFile, Store
+from agent.archive.wal.files import HEADER_BYTES, WAL_FILE_NAME, is_history, is_segment, segment_problem
 from agent.archive.wal.padding import wal_length
 from agent.postgres.timelines import SEGMENT_NAME, History, history_name
 from agent.wire.archive import Backup, StoredTablespace, StoredTar
@@ -30,11 +30,12 @@ from agent.wire.base import Model
 from agent.wire.errors import OperationalError
 
 FORMAT = 1
-# Of a backup that is more than base.tar.zst. The first release refuses it, rather than restore a part of it.
+# The format of a backup with more files than base.tar.zst. The first release refuses it, and so cannot restore only a
+# part.
 _FORMAT_OF_SEVERAL_FILES = 2
 LINKED = "linked"
 BACKUP_ID = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{6}")
-# A skippable frame, which the zstd program passes over: its magic, its length, the format and the closing time.
+# Each WAL file ends in a zstd skippable frame, which holds a magic number, its length, the format and the closing time.
 _TRAILER = struct.Struct("<IIId")
 _TRAILER_START = (0x184D2A57, _TRAILER.size - 8, FORMAT)
 # A full segment may reach the disk this long after commits began to go into the next one.
@@ -44,11 +45,11 @@ _OWNER_NAME = re.compile(r"[0-9]{8}\.json")
 M = TypeVar("M", bound=Model)
 
 
-class Clash(OperationalError):
-    """The archive has other bytes under that name."""
+class ConflictingFile(OperationalError):
+    """The archive already has a file of that name with different content."""
 
 
-class NotThatSegment(OperationalError):
+class InvalidSegment(OperationalError):
     """A local file does not hold what its name says."""
 
 
@@ -57,7 +58,7 @@ class Owner(Model):
     cluster: str
     namespace: str | None = None
     member: str
-    """Who wrote the record."""
+    """The member that wrote this record."""
     since: str
     moving_to: str | None = Field(None, pattern=r"^[0-9]{8}$")
     """An adoption is moving the files into this directory of `former/`."""
@@ -65,7 +66,7 @@ class Owner(Model):
     """The cluster is yet to be restored, and will be given this origin."""
 
 
-class _End(Model):
+class _EndRecord(Model):
     segment: str = Field(pattern=f"^{SEGMENT_NAME.pattern}$")
 
 
@@ -75,8 +76,8 @@ class Repository:
         self.system_id = system_id
         self.url = f"{store.url}/{system_id}"
 
-    def patiently(self) -> "Repository":
-        return Repository(self.store.patiently(), self.system_id)
+    def with_long_retries(self) -> "Repository":
+        return Repository(self.store.with_long_retries(), self.system_id)
 
     def _wal_key(self, name: str) -> str:
         return f"{self.system_id}/wal/{name}.zst"
@@ -85,15 +86,18 @@ class Repository:
         return f"{self.system_id}/base/{backup_id}/{name}"
 
     def put_wal(self, path: Path, *, is_author: bool) -> float | None:
-        """Returns the closing time it recorded, which only the member that wrote the segment knows."""
+        """Stores a WAL file and returns its closing time.
+
+        Only the member that wrote the segment (`is_author`) knows that.
+        """
         name = path.name
         with open(path, "rb", buffering=0) as file:
             found = os.fstat(file.fileno())
             closed = None
             if is_segment(name):
                 header = os.pread(file.fileno(), HEADER_BYTES, 0)
-                if fault := segment_fault(name, header, found.st_size, self.system_id):
-                    raise NotThatSegment(f"{path} was not archived: {fault}")
+                if fault := segment_problem(name, header, found.st_size, self.system_id):
+                    raise InvalidSegment(f"{path} was not archived: {fault}")
                 if is_author:
                     was_switched = not any(os.pread(file.fileno(), 8192, found.st_size - 8192))
                     closed = found.st_mtime - (0 if was_switched else _WRITE_DELAY_SECONDS)
@@ -101,7 +105,11 @@ class Repository:
             def content() -> Iterator[bytes]:
                 yield from compress(_chunks(file))
                 # PostgreSQL recycles a segment by renaming it, and then writes other WAL into it.
-                if not path.exists() or _version(path.stat()) != _version(found) or file.tell() != found.st_size:
+                if (
+                    not path.exists()
+                    or _file_identity(path.stat()) != _file_identity(found)
+                    or file.tell() != found.st_size
+                ):
                     raise OperationalError(f"{path} was changed or removed while it was read")
                 yield _TRAILER.pack(*_TRAILER_START, closed or 0)
 
@@ -109,7 +117,7 @@ class Repository:
                 return closed
             file.seek(0)
             if not self._holds_the_same(name, file):
-                raise Clash(
+                raise ConflictingFile(
                     f"{self.url}/wal/{name}.zst exists with other content, and is never overwritten. A copy of this "
                     "cluster wrote it, or this cluster before it was put back to an older state. Stop any copy, then "
                     "set another PGPOD_ARCHIVE or run `pgpod archive adopt`; both keep what is archived"
@@ -123,10 +131,10 @@ class Repository:
     def _holds_the_same(self, name: str, file: BinaryIO) -> bool:
         if is_segment(name):
             length = wal_length(file.fileno(), name)
-            return _digest(_first(length, _chunks(file))) == _digest(_first(length, self._unpacked(name)))
+            return _digest(_first_bytes(length, _chunks(file))) == _digest(_first_bytes(length, self._unpacked(name)))
         if not is_history(name):
             return _digest(_chunks(file)) == _digest(self._unpacked(name))
-        # The rest of a history file is remarks.
+        # History files are compared by their branch points, since the rest of the text is comments.
         timeline = int(name[:8], 16)
         try:
             return History.parse(timeline, file.read().decode(errors="replace")) == self.history(timeline)
@@ -137,15 +145,15 @@ class Repository:
         return decompress(self.store.read(self._wal_key(name)), f"{self.url}/wal/{name}.zst")
 
     def read_wal(self, name: str) -> Iterator[bytes]:
-        """Trust none of it before the end is reached."""
+        """Yields the file's content, which is verified only at the end of the iteration."""
         header, length = b"", 0
         for chunk in self._unpacked(name):
             header += chunk[: HEADER_BYTES - len(header)]
             length += len(chunk)
             yield chunk
         is_wal = is_segment(name.removesuffix(".partial"))
-        if is_wal and (fault := segment_fault(name, header, length, self.system_id)):
-            raise Corrupt(f"{self.url}/wal/{name}.zst is corrupt: {fault}")
+        if is_wal and (fault := segment_problem(name, header, length, self.system_id)):
+            raise CorruptFile(f"{self.url}/wal/{name}.zst is corrupt: {fault}")
 
     def get_wal(self, name: str, target: Path) -> None:
         try:
@@ -164,44 +172,46 @@ class Repository:
     def history_text(self, timeline: int) -> str:
         name = history_name(timeline)
         return (
-            _small(self.read_wal(name), f"{self.url}/wal/{name}.zst").decode(errors="replace") if timeline > 1 else ""
+            _read_small_file(self.read_wal(name), f"{self.url}/wal/{name}.zst").decode(errors="replace")
+            if timeline > 1
+            else ""
         )
 
     def history(self, timeline: int) -> History:
         try:
             return History.parse(timeline, self.history_text(timeline))
         except ValueError as error:
-            raise Corrupt(f"{self.url}/wal/{history_name(timeline)}.zst is corrupt: {error}") from None
+            raise CorruptFile(f"{self.url}/wal/{history_name(timeline)}.zst is corrupt: {error}") from None
 
     def recorded_end(self) -> str | None:
         """The archive reaches at least to this segment, unless files were lost."""
-        record = self._read_record(f"{self.system_id}/end.json", _End, "the end of WAL")
+        record = self._read_record(f"{self.system_id}/end.json", _EndRecord, "the end of WAL")
         return record.segment if record else None
 
     def record_end(self, segment: str) -> None:
-        self.store.replace(f"{self.system_id}/end.json", _record(_End(segment=segment)))
+        self.store.replace(f"{self.system_id}/end.json", _serialize_record(_EndRecord(segment=segment)))
 
     def owner(self, *, unless_corrupt: bool = False) -> tuple[int, Owner | None]:
-        """With the number of its record; 0 if there is none."""
+        """Returns the number of the newest owner record, or 0 if there is none, and the owner."""
         name = max(filter(_OWNER_NAME.fullmatch, self.store.files(f"{self.system_id}/owner")), default=None)
         if name is None:
             return 0, None
         try:
             return int(name[:8]), self._read_record(f"{self.system_id}/owner/{name}", Owner, "an owner")
-        except Corrupt as error:
+        except CorruptFile as error:
             if unless_corrupt:
                 return int(name[:8]), None
-            raise Corrupt(f"{error}; `pgpod archive adopt` on the owner's primary writes a new record") from None
+            raise CorruptFile(f"{error}; `pgpod archive adopt` on the owner's primary writes a new record") from None
 
     def record_owner(self, number: int, owner: Owner) -> bool:
         """False if someone else wrote that record first."""
-        return self.store.put_new(f"{self.system_id}/owner/{number:08d}.json", [_record(owner)])
+        return self.store.put_new(f"{self.system_id}/owner/{number:08d}.json", [_serialize_record(owner)])
 
     def set_aside(self, place: str) -> str:
-        """Returns an archive of its own, which restores what this one did."""
+        """Moves the backups and WAL under `former/`, and returns the URL from which they can still be restored."""
         root = f"{self.system_id}/former/{place}"
         for directory in ("base", "wal"):
-            self.store.patiently().move_directory(
+            self.store.with_long_retries().move_directory(
                 f"{self.system_id}/{directory}", f"{root}/{self.system_id}/{directory}"
             )
         self.store.delete([f"{self.system_id}/end.json"])
@@ -214,7 +224,7 @@ class Repository:
 
     def delete_wal(self, names: Iterable[str]) -> None:
         self.store.delete(map(self._wal_key, names))
-        self.store.sweep(f"{self.system_id}/wal")
+        self.store.remove_temporary_files(f"{self.system_id}/wal")
 
     def _piece_key(self, backup_id: str, name: str, number: int) -> str:
         return self._backup_key(backup_id, f"{name}.tar.zst" + (f".{number:04d}" if number else ""))
@@ -245,7 +255,7 @@ class Repository:
         return StoredTar(size_bytes=size, stored_bytes=stored, sha256=digest.hexdigest(), pieces=pieces)
 
     def read_tar(self, backup: Backup, tar: StoredTar) -> Iterator[bytes]:
-        """The backup's own, or one of those it lists. Trust none of it before the end is reached."""
+        """Yields one of the backup's tar files, which is verified only at the end of the iteration."""
         name = str(tar.oid) if isinstance(tar, StoredTablespace) else "base" if tar is backup else LINKED
         url, digest = f"{self.store.url}/{self._piece_key(backup.id, name, 0)}", hashlib.sha256()
 
@@ -257,68 +267,70 @@ class Repository:
 
         yield from decompress(stored(), url)
         if digest.hexdigest() != tar.sha256:
-            raise Corrupt(f"{url} is corrupt: its SHA-256 is not the one in backup.json")
+            raise CorruptFile(f"{url} is corrupt: its SHA-256 is not the one in backup.json")
 
     def read_backup_data(self, backup: Backup) -> Iterator[bytes]:
-        """Every tar file of it, one after the other."""
+        """Yields all of the backup's tar files, one after the other."""
         for tar in filter(None, (backup, *backup.tablespaces, backup.linked_files)):
             yield from self.read_tar(backup, tar)
 
     def complete_backup(self, backup: Backup) -> None:
         version = _FORMAT_OF_SEVERAL_FILES if backup.tablespaces or backup.pieces > 1 else FORMAT
-        self.store.put_new(self._backup_key(backup.id, "backup.json"), [_record(backup, version)])
+        self.store.put_new(self._backup_key(backup.id, "backup.json"), [_serialize_record(backup, version)])
 
     def backup_ids(self) -> list[str]:
-        """Oldest first, the unfinished ones too."""
+        """Returns the IDs oldest first, including those of unfinished backups."""
         return sorted(filter(BACKUP_ID.fullmatch, self.store.directories(f"{self.system_id}/base")))
 
     def backup(self, backup_id: str) -> Backup | None:
         key = self._backup_key(backup_id, "backup.json")
         backup = self._read_record(key, Backup, "a backup", _FORMAT_OF_SEVERAL_FILES)
         if backup and backup.id != backup_id:
-            raise Corrupt(f"{self.store.url}/{key} is corrupt: it describes the backup {backup.id}")
+            raise CorruptFile(f"{self.store.url}/{key} is corrupt: it describes the backup {backup.id}")
         return backup
 
     def _read_record(self, key: str, model: type[M], what: str, newest: int = FORMAT) -> M | None:
         try:
-            record = orjson.loads(_small(self.store.read(key), f"{self.store.url}/{key}").removeprefix(b"\xef\xbb\xbf"))
+            record = orjson.loads(
+                _read_small_file(self.store.read(key), f"{self.store.url}/{key}").removeprefix(b"\xef\xbb\xbf")
+            )
             if record["format"] not in range(FORMAT, newest + 1):
-                raise Corrupt(
+                raise CorruptFile(
                     f"{self.store.url}/{key} has format {record['format']!r} and this pgpod reads up to {newest}; "
                     "run the release that wrote it, or a later one"
                 )
             return model.model_validate(record)
-        except Absent:
+        except MissingFile:
             return None
         except (orjson.JSONDecodeError, ValidationError, KeyError, TypeError):
-            raise Corrupt(f"{self.store.url}/{key} is corrupt: it does not describe {what}") from None
+            raise CorruptFile(f"{self.store.url}/{key} is corrupt: it does not describe {what}") from None
 
     def delete_backup(self, backup_id: str) -> None:
         self.store.delete([self._backup_key(backup_id, "backup.json")])
         self.store.delete_directory(f"{self.system_id}/base/{backup_id}")
 
 
-def _record(model: Model, version: int = FORMAT) -> bytes:
+def _serialize_record(model: Model, version: int = FORMAT) -> bytes:
     return orjson.dumps({"format": version, **model.model_dump(mode="json")}, option=orjson.OPT_INDENT_2) + b"\n"
 
 
-def _small(chunks: Iterable[bytes], what: str) -> bytes:
+def _read_small_file(chunks: Iterable[bytes], what: str) -> bytes:
     content = b""
     for chunk in chunks:
         content += chunk
         if len(content) > _LARGEST_RECORD:
-            raise Corrupt(f"{what} is corrupt: it is larger than any file of its kind")
+            raise CorruptFile(f"{what} is corrupt: it is larger than any file of its kind")
     return content
 
 
-def _first(length: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Reads the rest too, since a stored file's checksum is at its end."""
+def _first_bytes(length: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yields the first `length` bytes. It reads the rest too, since a stored file's checksum is at its end."""
     for chunk in chunks:
         yield chunk[: max(length, 0)]
         length -= len(chunk)
 
 
-def _version(found: os.stat_result) -> tuple[int, int, int]:
+def _file_identity(found: os.stat_result) -> tuple[int, int, int]:
     return found.st_ino, found.st_size, found.st_mtime_ns
 
 

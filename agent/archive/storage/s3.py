@@ -16,7 +16,7 @@ from typing import TypeVar
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, NotFoundError, PreconditionError
 
-from agent.archive.storage.store import CHUNK, OUTAGE_SECONDS, Absent
+from agent.archive.storage.store import CHUNK, OUTAGE_SECONDS, MissingFile
 from agent.system.log import keep_out_of_logs, redact
 from agent.wire.errors import OperationalError
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 _SMALLEST_PART = 5 << 20
 # A few parts are in memory at once. A file that needs larger ones is stored as several objects.
 _LARGEST_PART = 16 << 20
-# S3 allows 10,000. The rest is for a database that grows while it is copied.
+# S3 allows 10,000 parts. Planning for fewer leaves room for a database that grows during the backup.
 _PLANNED_PARTS = 7000
 _MOST_PARTS = 9900
 _RANGE = 8 << 20
@@ -42,23 +42,23 @@ _BROKEN_CALL = re.compile(
 
 
 @dataclass
-class _Dialect:
-    """What the store has shown that it needs."""
+class _Capabilities:
+    """What this S3 implementation supports and demands, as learnt from its replies."""
 
-    takes_conditions: bool
+    supports_conditional_put: bool
     wants_checksums: bool = False
-    has_taken_a_put: bool = False
+    has_accepted_a_put: bool = False
 
 
-class _Counted:
-    """Chunks that can be read once, and how far they were."""
+class _CountedChunks:
+    """An iterator over chunks that counts the bytes read so far."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = iter(chunks)
         self.total = 0
         self.is_exhausted = False
 
-    def __iter__(self) -> "_Counted":
+    def __iter__(self) -> "_CountedChunks":
         return self
 
     def __next__(self) -> bytes:
@@ -75,33 +75,33 @@ class S3Store:
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self._is_patient = False
-        self._dialect = _Dialect(takes_conditions=not _has_conditions_disabled())
+        self._has_long_retries = False
+        self._capabilities = _Capabilities(supports_conditional_put=not _has_conditions_disabled())
         self._clients: dict[tuple[bool, bool], obstore.store.S3Store] = {}
         for variable in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
             keep_out_of_logs(os.environ.get(variable, ""))
-        with self._worded("open", ""):
+        with self._translate_errors("open", ""):
             _ = self._bucket
 
-    def patiently(self) -> "S3Store":
-        twin = copy.copy(self)
-        twin._is_patient = True
-        return twin
+    def with_long_retries(self) -> "S3Store":
+        retrying = copy.copy(self)
+        retrying._has_long_retries = True
+        return retrying
 
     @property
     def _bucket(self) -> "obstore.store.S3Store":
-        kind = self._is_patient, self._dialect.wants_checksums
+        kind = self._has_long_retries, self._capabilities.wants_checksums
         if kind not in self._clients:
             bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
             self._clients[kind] = obstore.store.S3Store(
                 bucket,
                 prefix=prefix or None,
-                config=_config(with_checksums=self._dialect.wants_checksums),
+                config=_config(with_checksums=self._capabilities.wants_checksums),
                 client_options=_client_options(),
                 # obstore repeats each request on its own, so an upload goes on from the part that failed.
                 retry_config={
-                    "max_retries": 1000 if self._is_patient else 3,
-                    "retry_timeout": timedelta(seconds=OUTAGE_SECONDS if self._is_patient else 60),
+                    "max_retries": 1000 if self._has_long_retries else 3,
+                    "retry_timeout": timedelta(seconds=OUTAGE_SECONDS if self._has_long_retries else 60),
                     "backoff": {
                         "init_backoff": timedelta(milliseconds=200),
                         "max_backoff": timedelta(seconds=3),
@@ -125,20 +125,20 @@ class S3Store:
                 with suppress(AlreadyExistsError, PreconditionError):
                     self._put(key, content, if_absent=True)
                     return True
-            # What is there may be this very put, whose reply was lost.
+            # The existing object may come from this very put, if its reply was lost.
             return was_sent and b"".join(self.read(key)) == content
 
-        with self._worded("write", key):
-            return self._despite_broken_replies(put)
+        with self._translate_errors("write", key):
+            return self._retry_broken_replies(put)
 
     def _put(self, key: str, content: bytes | bytearray, *, if_absent: bool) -> None:
-        dialect = self._dialect
-        is_conditional, had_checksum = if_absent and dialect.takes_conditions, dialect.wants_checksums
+        capabilities = self._capabilities
+        is_conditional, had_checksum = if_absent and capabilities.supports_conditional_put, capabilities.wants_checksums
         try:
             self._bucket.put(key, content, mode="create" if is_conditional else "overwrite", use_multipart=False)
         except BaseError as error:
             if is_conditional and _LACKS_CONDITIONS.search(str(error)[:4096]):
-                dialect.takes_conditions = False
+                capabilities.supports_conditional_put = False
                 log.warning(
                     "%s rejects If-None-Match, so two clusters that write one file at the same moment can overwrite "
                     "each other; set AWS_CONDITIONAL_PUT=disabled to accept that",
@@ -146,11 +146,11 @@ class S3Store:
                 )
             # A bucket with Object Lock demands a checksum header, which some other stores reject.
             elif not had_checksum and _WANTS_CHECKSUM.search(str(error)[:4096]):
-                dialect.wants_checksums = True
+                capabilities.wants_checksums = True
             else:
                 raise
             self._put(key, content, if_absent=if_absent)
-        dialect.has_taken_a_put = True
+        capabilities.has_accepted_a_put = True
 
     def _size(self, key: str) -> int | None:
         try:
@@ -159,7 +159,10 @@ class S3Store:
             return None
 
     def _range(self, key: str, start: int, length: int) -> tuple[memoryview, int]:
-        """With the size of the whole. Never a HEAD, whose errors have no body to give the cause."""
+        """Returns a byte range and the object's total size.
+
+        HEAD is avoided, since its errors have no body with the cause.
+        """
         try:
             reply = self._bucket.get(key, options={"range": (start, start + length)})
         except BaseError as error:
@@ -169,9 +172,9 @@ class S3Store:
         size = reply.meta["size"]
         return memoryview(reply.bytes()), size
 
-    def _despite_broken_replies(self, request: Callable[[], T]) -> T:
-        """obstore gives up on some replies that break off, and repeats no call that may have taken effect."""
-        deadline = time.monotonic() + (OUTAGE_SECONDS if self._is_patient else 0)
+    def _retry_broken_replies(self, request: Callable[[], T]) -> T:
+        """Retries a request whose reply broke off. obstore does not, if the request may have taken effect."""
+        deadline = time.monotonic() + (OUTAGE_SECONDS if self._has_long_retries else 0)
         while True:
             try:
                 return request()
@@ -184,19 +187,20 @@ class S3Store:
         return _part_bytes(expected_bytes) * _MOST_PARTS
 
     def put_large(self, key: str, chunks: Iterable[bytes], expected_bytes: int) -> None:
-        with self._worded("write", key):
-            if not self._dialect.has_taken_a_put:
-                # The chunks can be read only once, so learn first what the store demands.
+        with self._translate_errors("write", key):
+            if not self._capabilities.has_accepted_a_put:
+                # The chunks can be read only once, so a small upload first finds out whether the store demands
+                # checksums.
                 self.replace(f"{key}.probe", b"probe")
                 self.delete([f"{key}.probe"])
-            self._despite_broken_replies(partial(self._put_in_parts, key, _Counted(chunks), expected_bytes))
+            self._retry_broken_replies(partial(self._put_in_parts, key, _CountedChunks(chunks), expected_bytes))
 
-    def _put_in_parts(self, key: str, chunks: "_Counted", expected_bytes: int) -> None:
+    def _put_in_parts(self, key: str, chunks: "_CountedChunks", expected_bytes: int) -> None:
         try:
             self._bucket.put(key, chunks, use_multipart=True, chunk_size=_part_bytes(expected_bytes), max_concurrency=2)
         except (BaseError, OSError) as error:
             # The upload may have been completed although the reply to that was lost.
-            if chunks.is_exhausted and self._despite_broken_replies(partial(self._size, key)) == chunks.total:
+            if chunks.is_exhausted and self._retry_broken_replies(partial(self._size, key)) == chunks.total:
                 return
             if chunks.total:
                 # The chunks that were taken are gone, so this upload must not be begun again.
@@ -204,28 +208,28 @@ class S3Store:
             raise
 
     def replace(self, key: str, content: bytes) -> None:
-        with self._worded("write", key):
-            self._despite_broken_replies(partial(self._put, key, content, if_absent=False))
+        with self._translate_errors("write", key):
+            self._retry_broken_replies(partial(self._put, key, content, if_absent=False))
 
     def read(self, key: str) -> Iterator[bytes]:
-        # In ranges, so that each request has a time limit however large the file, and is retried alone.
-        with self._worded("read", key, may_be_absent=True):
+        # Reading in ranges gives each request a time limit and its own retries, however large the file.
+        with self._translate_errors("read", key, may_be_absent=True):
             start, size = 0, 1
             while start < size:
-                content, size = self._despite_broken_replies(partial(self._range, key, start, _RANGE))
+                content, size = self._retry_broken_replies(partial(self._range, key, start, _RANGE))
                 start += _RANGE
                 for offset in range(0, len(content), CHUNK):
                     yield bytes(content[offset : offset + CHUNK])
                 del content
 
     def tail(self, key: str, length: int) -> bytes:
-        with self._worded("read", key, may_be_absent=True):
-            return self._despite_broken_replies(
+        with self._translate_errors("read", key, may_be_absent=True):
+            return self._retry_broken_replies(
                 lambda: bytes(self._bucket.get(key, options={"range": {"suffix": length}}).bytes())
             )
 
     def files(self, directory: str) -> Iterator[str]:
-        with self._worded("list", directory):
+        with self._translate_errors("list", directory):
             pages, last = None, None
 
             def next_page() -> list[str]:
@@ -236,7 +240,7 @@ class S3Store:
                 pages = current
                 return paths
 
-            while paths := self._despite_broken_replies(next_page):
+            while paths := self._retry_broken_replies(next_page):
                 last = paths[-1]
                 yield from (path.removeprefix(f"{directory}/") for path in paths)
 
@@ -244,42 +248,42 @@ class S3Store:
         # A bucket with versions, as under Object Lock, may still list a prefix whose objects are all deleted.
         if directory:
             return sorted({name.partition("/")[0] for name in self.files(directory) if "/" in name})
-        with self._worded("list", directory):
-            listing = self._despite_broken_replies(self._bucket.list_with_delimiter)
+        with self._translate_errors("list", directory):
+            listing = self._retry_broken_replies(self._bucket.list_with_delimiter)
         return [prefix.rpartition("/")[2] for prefix in listing["common_prefixes"]]
 
     def delete(self, keys: Iterable[str]) -> None:
         rest = iter(keys)
         while batch := list(islice(rest, 1000)):
-            with self._worded("delete", batch[0]):
-                self._despite_broken_replies(partial(self._bucket.delete, batch))
+            with self._translate_errors("delete", batch[0]):
+                self._retry_broken_replies(partial(self._bucket.delete, batch))
 
     def delete_directory(self, directory: str) -> None:
         self.delete([f"{directory}/{name}" for name in self.files(directory)])
 
     def move_directory(self, directory: str, target: str) -> None:
-        with self._worded("list", directory):
+        with self._translate_errors("list", directory):
             sizes = {found["path"]: found["size"] for page in self._bucket.list(directory) for found in page}
         for key, size in sizes.items():
             moved = f"{target}{key.removeprefix(directory)}"
             if size > _LARGEST_COPY:
                 self.put_large(moved, self.read(key), size)
             else:
-                with self._worded("copy", key):
+                with self._translate_errors("copy", key):
                     self._bucket.copy(key, moved)
         self.delete(sizes)
 
-    def sweep(self, directory: str) -> None:
-        """A put leaves nothing behind."""
+    def remove_temporary_files(self, directory: str) -> None:
+        """An interrupted put leaves no temporary object, so there is nothing to remove."""
 
     @contextmanager
-    def _worded(self, verb: str, key: str, *, may_be_absent: bool = False) -> Iterator[None]:
+    def _translate_errors(self, verb: str, key: str, *, may_be_absent: bool = False) -> Iterator[None]:
         try:
             yield
         except (BaseError, OSError, ValueError, NotImplementedError) as error:
             is_absent = isinstance(error, FileNotFoundError | NotFoundError) and "NoSuchBucket" not in str(error)
             if may_be_absent and is_absent:
-                raise Absent(f"{self.url}/{key} does not exist") from None
+                raise MissingFile(f"{self.url}/{key} does not exist") from None
             raise OperationalError(f"cannot {verb} {self.url}/{key}: {_cause(str(error))}") from None
 
 
@@ -297,7 +301,10 @@ def _endpoint() -> str | None:
 
 
 def _config(*, with_checksums: bool) -> "obstore.store.S3Config":
-    """The rest comes from the `AWS_*` variables. A signed payload is a SHA-256 that the server checks."""
+    """obstore reads the other options from `AWS_*` variables.
+
+    Signing the payload makes the server verify its SHA-256.
+    """
     config: obstore.store.S3Config = {"unsigned_payload": False}
     if endpoint := _endpoint():
         config["endpoint"] = endpoint
@@ -324,5 +331,5 @@ def _cause(text: str) -> str:
         return redact(f"{answer[1]}: {answer[2]}")
     summary, _, details = text.partition("Debug source:")
     innermost = re.findall(r'(?:message|error): "([^"]+)"', details)[-1:]
-    words = " ".join(": ".join([summary.strip(), *innermost]).split())
-    return redact(re.sub(r"//[^/@\s]*@", "//", words))[:600]
+    message = " ".join(": ".join([summary.strip(), *innermost]).split())
+    return redact(re.sub(r"//[^/@\s]*@", "//", message))[:600]

@@ -1,4 +1,4 @@
-"""Finds the system that a restore or a check is meant for."""
+"""Opens the archive that a restore or a verification reads, and picks the PostgreSQL system ID in it."""
 
 import os
 import re
@@ -30,7 +30,7 @@ def _canonical(url: str) -> str:
 
 
 def open_source(url: str) -> Repository:
-    """Blocks."""
+    """Opens the system that the URL names, or the only one in the archive. Blocks."""
     root, system_id = split_source(url)
     store = open_store(root)
     if not store.is_remote and not os.path.exists(root):

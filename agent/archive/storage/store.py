@@ -1,4 +1,4 @@
-"""Where archived bytes lie. Every call blocks, so the agent makes them in threads."""
+"""The interface to an archive's storage, and its implementation on a directory. Every call blocks."""
 
 import os
 import secrets
@@ -15,31 +15,31 @@ from agent.wire.errors import OperationalError
 
 CHUNK = 256 << 10
 OUTAGE_SECONDS = 120
-"""How long a patient store repeats a request that fails for a passing cause."""
+"""How long a store from `with_long_retries` keeps retrying after a transient failure."""
 _ABANDONED_SECONDS = 86400
 
 
-class Absent(OperationalError):
+class MissingFile(OperationalError):
     """The store answered, and has no such file."""
 
 
 class Store(Protocol):
-    """Keys are relative paths. Anything but `Absent` that goes wrong is a `OperationalError` that names the cause."""
+    """Keys are relative paths. A missing file raises `MissingFile`, and other failures `OperationalError`."""
 
     url: str
     is_remote: bool
 
-    def patiently(self) -> "Store":
-        """The same store, for long work that an outage should only delay."""
+    def with_long_retries(self) -> "Store":
+        """Returns the same store with long retries, so that a short outage only delays a backup or a restore."""
 
     def largest_file(self, expected_bytes: int) -> int:
-        """The most that `put_large` takes."""
+        """Returns the size of the largest file that `put_large` accepts."""
 
     def put_new(self, key: str, chunks: Iterable[bytes]) -> bool:
         """Stores all of it durably or nothing. False, with nothing changed, when the key is taken."""
 
     def put_large(self, key: str, chunks: Iterable[bytes], expected_bytes: int) -> None:
-        """The same for more than fits in memory, under a key that nobody else can choose."""
+        """Stores a file that does not fit in memory. The key must be one that no other writer can choose."""
 
     def replace(self, key: str, content: bytes) -> None:
         """Readers see the old content or the new. After a power cut it may be the old again."""
@@ -49,7 +49,7 @@ class Store(Protocol):
     def tail(self, key: str, length: int) -> bytes: ...
 
     def files(self, directory: str) -> Iterator[str]:
-        """Names, in no order."""
+        """Yields the file names in no particular order."""
 
     def directories(self, directory: str) -> list[str]: ...
 
@@ -58,10 +58,13 @@ class Store(Protocol):
     def delete_directory(self, directory: str) -> None: ...
 
     def move_directory(self, directory: str, target: str) -> None:
-        """With all below it. If it is cut short, every file is in one of the places, and it can be repeated."""
+        """Moves a directory tree.
 
-    def sweep(self, directory: str) -> None:
-        """Removes what killed writers left behind."""
+        After an interruption every file is in one of the two places, and it can be repeated.
+        """
+
+    def remove_temporary_files(self, directory: str) -> None:
+        """Removes the temporary files that killed writers left behind."""
 
 
 def open_store(url: str, owner: Account | None = None) -> Store:
@@ -73,7 +76,7 @@ def open_store(url: str, owner: Account | None = None) -> Store:
 
 
 class DirectoryStore:
-    """Writes, syncs, links and syncs the directory. A link, unlike a rename, never replaces a file."""
+    """Stores a file by hard-linking a synced temporary file into place. A link, unlike a rename, never overwrites."""
 
     is_remote = False
 
@@ -83,7 +86,7 @@ class DirectoryStore:
         self._root = Path(url)
         self._synced: set[Path] = set()
 
-    def patiently(self) -> "DirectoryStore":
+    def with_long_retries(self) -> "DirectoryStore":
         return self
 
     def largest_file(self, expected_bytes: int) -> int:
@@ -91,14 +94,15 @@ class DirectoryStore:
 
     def put_new(self, key: str, chunks: Iterable[bytes]) -> bool:
         path = self._root / key
-        with _worded("write", path):
-            with self._draft(path, chunks) as temporary:
+        with _translate_errors("write", path):
+            with self._temporary_file(path, chunks) as temporary:
                 try:
                     os.link(temporary, path)
                     is_new = True
                 except FileExistsError:
                     is_new = False
-            # Also for a file that was there: its writer may have been killed just before this.
+            # This is needed for an existing file too, since its writer may have been killed before it synced the
+            # directory.
             sync_path(path.parent)
         return is_new
 
@@ -108,17 +112,17 @@ class DirectoryStore:
 
     def replace(self, key: str, content: bytes) -> None:
         path = self._root / key
-        with _worded("write", path), self._draft(path, [content]) as temporary:
+        with _translate_errors("write", path), self._temporary_file(path, [content]) as temporary:
             temporary.replace(path)
 
     @contextmanager
-    def _draft(self, path: Path, chunks: Iterable[bytes]) -> Iterator[Path]:
+    def _temporary_file(self, path: Path, chunks: Iterable[bytes]) -> Iterator[Path]:
         """A synced file under a temporary name beside `path`."""
         temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}.new")
         self._make_directory(path.parent)
         try:
             with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o660), "wb") as file:
-                self._hand_over(temporary)
+                self._chown_to_owner(temporary)
                 for chunk in chunks:
                     file.write(chunk)
                 file.flush()
@@ -135,30 +139,33 @@ class DirectoryStore:
             self._make_directory(path.parent)
         with suppress(FileExistsError):
             path.mkdir(0o770 if path.is_relative_to(self._root) else 0o755)
-            self._hand_over(path)
+            self._chown_to_owner(path)
         with suppress(PermissionError):
             sync_path(path.parent)
         self._synced.add(path)
 
-    def _hand_over(self, path: Path) -> None:
-        """What a root agent writes, PostgreSQL's user must be able to restore by hand. NFS may refuse."""
+    def _chown_to_owner(self, path: Path) -> None:
+        """Gives the file to PostgreSQL's user, who must be able to restore it by hand. NFS may refuse the chown."""
         if self._owner:
             with suppress(OSError):
                 self._owner.own(path)
 
     def read(self, key: str) -> Iterator[bytes]:
-        with _worded("read", self._root / key, may_be_absent=True), open(self._root / key, "rb", buffering=0) as file:
+        with (
+            _translate_errors("read", self._root / key, may_be_absent=True),
+            open(self._root / key, "rb", buffering=0) as file,
+        ):
             while chunk := file.read(CHUNK):
                 yield chunk
 
     def tail(self, key: str, length: int) -> bytes:
-        with _worded("read", self._root / key, may_be_absent=True), open(self._root / key, "rb") as file:
+        with _translate_errors("read", self._root / key, may_be_absent=True), open(self._root / key, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - length))
             return file.read(length)
 
     def _entries(self, directory: str) -> Iterator[os.DirEntry[str]]:
         path = self._root / directory
-        with _worded("list", path), suppress(FileNotFoundError), os.scandir(path) as entries:
+        with _translate_errors("list", path), suppress(FileNotFoundError), os.scandir(path) as entries:
             yield from entries
 
     def files(self, directory: str) -> Iterator[str]:
@@ -170,21 +177,21 @@ class DirectoryStore:
     def delete(self, keys: Iterable[str]) -> None:
         parents = set()
         for path in (self._root / key for key in keys):
-            with _worded("delete", path), suppress(FileNotFoundError):
+            with _translate_errors("delete", path), suppress(FileNotFoundError):
                 path.unlink()
                 parents.add(path.parent)
         for parent in parents:
-            with _worded("sync", parent):
+            with _translate_errors("sync", parent):
                 sync_path(parent)
 
     def delete_directory(self, directory: str) -> None:
         self.delete([f"{directory}/{entry.name}" for entry in self._entries(directory)])
-        with _worded("delete", self._root / directory), suppress(FileNotFoundError):
+        with _translate_errors("delete", self._root / directory), suppress(FileNotFoundError):
             (self._root / directory).rmdir()
 
     def move_directory(self, directory: str, target: str) -> None:
         source, destination = self._root / directory, self._root / target
-        with _worded("move", source):
+        with _translate_errors("move", source):
             if source.exists() and not destination.exists():
                 self._make_directory(destination.parent)
                 rename_durably(source, destination)
@@ -192,7 +199,7 @@ class DirectoryStore:
                 if not (destination / entry.name).exists():
                     rename_durably(source / entry.name, destination / entry.name)
 
-    def sweep(self, directory: str) -> None:
+    def remove_temporary_files(self, directory: str) -> None:
         for entry in self._entries(directory):
             with suppress(OSError):
                 is_temporary = entry.name.startswith(".") and entry.name.endswith(".new")
@@ -201,10 +208,10 @@ class DirectoryStore:
 
 
 @contextmanager
-def _worded(verb: str, path: Path, *, may_be_absent: bool = False) -> Iterator[None]:
+def _translate_errors(verb: str, path: Path, *, may_be_absent: bool = False) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if may_be_absent and isinstance(error, FileNotFoundError):
-            raise Absent(f"{path} does not exist") from None
+            raise MissingFile(f"{path} does not exist") from None
         raise OperationalError(f"cannot {verb} {path}: {error.strerror or error}") from None

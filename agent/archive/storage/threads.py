@@ -17,30 +17,34 @@ from agent.wire.errors import OperationalError
 
 T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_LONG_SECONDS = 0.25
+_TRIM_AFTER_SECONDS = 0.25
 _libc = ctypes.CDLL(None)
 
 
 @cache
 def _give_freed_memory_back() -> None:
-    """Left alone, glibc gives each thread a heap, and keeps in each the largest buffers that it ever held."""
+    """By default glibc gives each thread a heap, which keeps its largest buffers after they are freed."""
     if mallopt := getattr(_libc, "mallopt", None):
         mallopt(_M_ARENA_MAX, 2)
         mallopt(_M_MMAP_THRESHOLD, 512 << 10)
         mallopt(_M_TRIM_THRESHOLD, 1 << 20)
 
 
-class Threads:
-    def __init__(self, most: int) -> None:
-        self._free = asyncio.Semaphore(most)
+class LimitedThreads:
+    def __init__(self, limit: int) -> None:
+        self._free = asyncio.Semaphore(limit)
 
     async def run(self, work: Callable[[], T], timeout: float | None) -> T:
-        """Cancelled or out of time, the work goes on and keeps its place. It must be harmless when it ends late."""
+        """Runs `work` in a thread.
+
+        After a cancellation or a timeout the thread runs on, and still counts towards the limit, so the work must be
+        harmless if it finishes late.
+        """
         _give_freed_memory_back()
         loop = asyncio.get_running_loop()
         outcome: asyncio.Future[T] = loop.create_future()
 
-        def settle(setter: Callable[[Any], None], value: object) -> None:
+        def deliver_result(setter: Callable[[Any], None], value: object) -> None:
             self._free.release()
             if not outcome.done():
                 setter(value)
@@ -52,10 +56,10 @@ class Threads:
                 result = outcome.set_result, work()
             except BaseException as error:  # noqa: BLE001 - raised again in the caller
                 result = outcome.set_exception, error
-            if time.monotonic() - started > _LONG_SECONDS and hasattr(_libc, "malloc_trim"):
+            if time.monotonic() - started > _TRIM_AFTER_SECONDS and hasattr(_libc, "malloc_trim"):
                 _libc.malloc_trim(0)
             with suppress(RuntimeError):
-                loop.call_soon_threadsafe(settle, *result)
+                loop.call_soon_threadsafe(deliver_result, *result)
 
         try:
             async with asyncio.timeout(timeout) as limit:

@@ -28,12 +28,12 @@ _ORIGIN = "origin"
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingWal:
     names: frozenset[str] = frozenset()
     size: int = 0
     since: float | None = None
     spooled: frozenset[str] = frozenset()
-    """Those of the names that wait in the spool."""
+    """The subset of `names` that is in the spool."""
 
 
 class Backlog:
@@ -42,14 +42,17 @@ class Backlog:
         self._markers = layout.wal / "archive_status"
         self._spool = layout.state / "archive-spool"
         self._wal_volume_spool = layout.state / "archive-spool-on-wal-volume"
-        """A symbolic link, so that the files are found wherever pg_wal has gone since."""
+        """A symbolic link to the spool on the WAL volume, which still finds the files after pg_wal has been moved."""
 
     def ready(self) -> list[str]:
         names = (name.removesuffix(".ready") for name in _names_in(self._markers) if name.endswith(".ready"))
         return sorted(filter(WAL_FILE_NAME.fullmatch, names), key=archiving_order)
 
     def spooled(self) -> list[Path]:
-        """Each lies in a directory named after its system, since the data may be replaced meanwhile."""
+        """Returns the spooled files.
+
+        Each is in a directory named after its system ID, since the data may be replaced.
+        """
         paths = [
             spool / system_id / name
             for spool in (self._spool, self._wal_volume_spool)
@@ -63,7 +66,7 @@ class Backlog:
         paths = (spool / str(system_id) / name for spool in (self._spool, self._wal_volume_spool))
         return next((path for path in paths if path.exists()), None)
 
-    def pending(self, segment_size: int, *, with_ready: bool) -> Pending:
+    def pending(self, segment_size: int, *, with_ready: bool) -> PendingWal:
         stamps = {name: self._markers / f"{name}.ready" for name in (self.ready() if with_ready else ())}
         spooled = {path.name: path for path in self.spooled()}
         stamps |= spooled
@@ -72,16 +75,16 @@ class Backlog:
             with suppress(OSError):
                 since.append(stamps[name].stat().st_mtime)
         whole = sum(is_segment(name.removesuffix(".partial")) for name in stamps)
-        return Pending(frozenset(stamps), whole * segment_size, min(since, default=None), frozenset(spooled))
+        return PendingWal(frozenset(stamps), whole * segment_size, min(since, default=None), frozenset(spooled))
 
     def origin_of(self, path: Path) -> str | None:
-        """Of the cluster that a spooled file came from; None for a file in pg_wal."""
+        """Returns the origin ID of the cluster that a spooled file came from; None for a file in pg_wal."""
         with suppress(FileNotFoundError):
             return (path.parent / _ORIGIN).read_text().strip() if path.parent != self._layout.wal else None
         return None
 
-    def secure(self, control: ControlFile, history: History | None) -> None:
-        """Takes over what is `.ready`, but for diverged WAL. PostgreSQL must be down."""
+    def spool_ready_files(self, control: ControlFile, history: History | None) -> None:
+        """Links the `.ready` files into the spool, except WAL on an abandoned timeline. PostgreSQL must be down."""
         names = [name for name in self.ready() if not (history and is_abandoned(name, history, control.segment_size))]
         if not names:
             return
@@ -95,7 +98,7 @@ class Backlog:
             except OSError:
                 self._copy(self._layout.wal / name, directory / name)
             with suppress(FileNotFoundError):
-                self.announce(directory / name)
+                self.mark_spooled_ready(directory / name)
         for path in (directory, directory.parent, self._layout.state):
             sync_path(path)
         for name in names:
@@ -120,12 +123,12 @@ class Backlog:
         return spool / system_id
 
     def _note_origin(self, directory: Path, origin: str | None) -> None:
-        # On a full disk, the spool is judged by the data directory's origin.
+        # If the disk is too full for this file, the data directory's origin is used for the spool.
         with suppress(OSError):
             if origin:
                 write_if_changed(directory / _ORIGIN, f"{origin}\n".encode(), self._layout.account)
 
-    def announce(self, spooled: Path) -> None:
+    def mark_spooled_ready(self, spooled: Path) -> None:
         """An asynchronous pgBackRest pushes only what has a `.ready` file beside it."""
         spooled.stat()
         (spooled.parent / "archive_status" / f"{spooled.name}.ready").touch()
@@ -148,7 +151,7 @@ class Backlog:
                 self._note_origin(copy.parent, self.origin_of(path))
                 self._copy(path, copy)
                 if copy != path:
-                    self.announce(copy)
+                    self.mark_spooled_ready(copy)
                     self.release(path)
 
     def _copy(self, source: Path, target: Path) -> None:
@@ -163,7 +166,10 @@ class Backlog:
         (spooled.parent / "archive_status" / f"{spooled.name}.ready").unlink(missing_ok=True)
 
     def set_aside(self, spooled: Path, why: str) -> None:
-        """Blocks. Copies, because a link would be overwritten once PostgreSQL recycles again."""
+        """Moves a file that must not be archived out of the spool, and blocks.
+
+        A hard-linked file is copied, because PostgreSQL would overwrite it when it recycles WAL again.
+        """
         directory = self._layout.state / "unarchived-wal" / time.strftime("%Y%m%d", time.gmtime())
         for path in (directory.parent, directory):
             self._layout.account.make_directory(path)

@@ -2,9 +2,9 @@
 
 Rejected: a Python helper, which takes 0.4 s to start and which PostgreSQL's user may be unable to run.
 
-The script opens the reply FIFO and writes one line to the request FIFO. The agent keeps that reply FIFO for this
-one request and puts a new one under the name, so a script left over from a killed server cannot take another's
-answer. Since the agent holds the only writing end, its death ends the script's wait.
+The script opens the reply FIFO and writes one line to the request FIFO. The agent uses that reply FIFO for this request
+only, and creates a new one under the same name, so that a script left over from a killed server cannot read another
+script's answer. The agent holds the only writing end, so the script stops waiting if the agent dies.
 """
 
 import asyncio
@@ -43,14 +43,19 @@ exit "$2"
 
 
 class Answer(IntEnum):
+    """The script's exit code."""
+
     DONE = 0
     NO = 1
     # To PostgreSQL, 1 to 125 from restore_command mean "no such file", and end a recovery as if it were complete.
     ABORT = 200
 
 
-class Bridge:
-    """Serves one caller at a time; a new request means that the last caller is gone."""
+class CommandFifo:
+    """The agent's end of the FIFOs.
+
+    It serves one caller at a time: a new request means that the last caller is gone.
+    """
 
     def __init__(self, directory: Path, name: str, account: Account, on_failure: Answer) -> None:
         self._script = directory / "ask-pgpod.sh"
@@ -65,7 +70,7 @@ class Bridge:
         return f"{start.replace('%', '%%')} %f '%p'"
 
     def open(self) -> None:
-        """Requests wait from now on, until `serve` runs."""
+        """Creates the script and the FIFOs. Requests queue up until `serve` runs."""
         write_if_changed(self._script, _SCRIPT, self._account)
         self._requests = self._new_fifo("request")
         self._reply = self._new_fifo("reply")
@@ -119,11 +124,11 @@ class Bridge:
 
     async def _answer(self, line: str, reply: int, handle: Callable[[str, str], Awaitable[Answer]]) -> None:
         request, name, local_name, *_ = *line.split(" "), "", ""
-        answer, words = self._on_failure, f"{name!r} is not the name of a WAL file"
+        answer, message = self._on_failure, f"{name!r} is not the name of a WAL file"
         if WAL_FILE_NAME.fullmatch(name) and local_name in (name, "RECOVERYXLOG", "RECOVERYHISTORY"):
             try:
-                answer, words = await handle(name, local_name), ""
+                answer, message = await handle(name, local_name), ""
             except Exception as error:  # noqa: BLE001 - PostgreSQL must get an answer
-                words = " ".join(redact(explain(error, log)).split())[:900]
+                message = " ".join(redact(explain(error, log)).split())[:900]
         with suppress(OSError):
-            os.write(reply, f"{request} {answer.value} {words}\n".encode(errors="replace"))
+            os.write(reply, f"{request} {answer.value} {message}\n".encode(errors="replace"))

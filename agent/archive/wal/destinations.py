@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from agent.archive.storage.catalog_cache import Surveyor
-from agent.archive.storage.compression import Corrupt
+from agent.archive.storage.catalog_cache import CatalogCache
+from agent.archive.storage.compression import CorruptFile
 from agent.archive.storage.ownership import Ownership
-from agent.archive.storage.repository import Clash
-from agent.archive.storage.store import Absent
-from agent.archive.storage.threads import Threads
+from agent.archive.storage.repository import ConflictingFile
+from agent.archive.storage.store import MissingFile
+from agent.archive.storage.threads import LimitedThreads
 from agent.archive.view import ArchiveView
 from agent.archive.wal.files import is_segment
 from agent.archive.wal.padding import clear_padding
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 PARALLEL = 4
 _END_SECONDS = 5
-# How tools say that they have no such file; 74 is WAL-G's. Any other code means that they could not look.
+# Tools exit with these codes when the file does not exist; 74 is WAL-G's. Any other code is a real failure.
 _ABSENT_CODES = (0, 1, 74)
 
 
@@ -44,23 +44,23 @@ class Destination(Protocol):
         """Returns once the file is safe. `origin` is given for a spooled file."""
 
     async def fetch(self, name: str, target: Path) -> None:
-        """Makes `target`, or raises `Absent` or another `OperationalError`."""
+        """Makes `target`, or raises `MissingFile` or another `OperationalError`."""
 
 
-class BuiltIn:
+class BuiltInArchive:
     parallel = PARALLEL
 
     def __init__(
-        self, surveyor: Surveyor, ownership: Ownership, view: Callable[[], ArchiveView], timeout: float
+        self, catalog_cache: CatalogCache, ownership: Ownership, view: Callable[[], ArchiveView], timeout: float
     ) -> None:
-        self.description = surveyor.url
-        self._surveyor = surveyor
+        self.description = catalog_cache.url
+        self._catalog_cache = catalog_cache
         self._ownership = ownership
         self._view = view
         self._timeout = timeout
-        self._pushers = Threads(PARALLEL)
-        self._fetchers = Threads(PARALLEL)
-        self._recorder = Threads(1)
+        self._pushers = LimitedThreads(PARALLEL)
+        self._fetchers = LimitedThreads(PARALLEL)
+        self._recorder = LimitedThreads(1)
         self._pushing = 0
         self._unrecorded_end: str | None = None
         self._end_recorded_at = 0.0
@@ -70,7 +70,7 @@ class BuiltIn:
         is_author = bool(view.is_primary and view.history and view.history.timeline == int(path.name[:8], 16))
 
         def put() -> float | None:
-            repository = self._surveyor.repository(system_id)
+            repository = self._catalog_cache.repository(system_id)
             self._ownership.check(repository, claim=True, origin=origin)
             return repository.put_wal(path, is_author=is_author)
 
@@ -80,11 +80,11 @@ class BuiltIn:
         finally:
             self._pushing -= 1
         if system_id == view.system_id:
-            self._surveyor.note_pushed(path.name, closed)
+            self._catalog_cache.note_pushed(path.name, closed)
             await self._record_end(path.name, system_id)
 
     async def _record_end(self, pushed: str, system_id: str) -> None:
-        """Once for a burst of segments, and every few seconds if the burst goes on."""
+        """Updates end.json after a burst of segments, or every few seconds while the burst lasts."""
         if is_segment(pushed):
             self._unrecorded_end = max(self._unrecorded_end or "", pushed)
         is_due = not self._pushing or time.monotonic() - self._end_recorded_at > _END_SECONDS
@@ -93,8 +93,8 @@ class BuiltIn:
         self._unrecorded_end, self._end_recorded_at = None, time.monotonic()
 
         def record() -> None:
-            repository = self._surveyor.repository(system_id)
-            with suppress(Corrupt):
+            repository = self._catalog_cache.repository(system_id)
+            with suppress(CorruptFile):
                 if (repository.recorded_end() or "") >= end:
                     return
             repository.record_end(end)
@@ -108,7 +108,7 @@ class BuiltIn:
         system_id = self._view().system_id
 
         def get() -> None:
-            repository = self._surveyor.repository(system_id)
+            repository = self._catalog_cache.repository(system_id)
             # Another copy of the cluster has other WAL under the same names.
             self._ownership.check(repository, claim=False)
             repository.get_wal(name, target)
@@ -117,7 +117,7 @@ class BuiltIn:
 
 
 class OutsideTool:
-    """Run as PostgreSQL would: by the shell, in the data directory, as its user, one file at a time."""
+    """Runs the user's commands as PostgreSQL would: in a shell, in the data directory, as its user, one at a time."""
 
     parallel = 1
 
@@ -127,21 +127,24 @@ class OutsideTool:
         self._layout = layout
         self._run = partial(run_command, settings, layout, children)
         self._view = view
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def push(self, path: Path, system_id: str, origin: str | None) -> None:
         assert self._settings.archive_command
-        async with self._turn:
+        async with self._lock:
             if is_segment(path.name):
                 await finish_in_thread(lambda: clear_padding(path))
             if path.parent != self._layout.wal:
                 path = await asyncio.to_thread(self._through_data_directory, path, self._view())
-            code, words = await self._run("PGPOD_ARCHIVE_COMMAND", self._settings.archive_command, path.name, path)
+            code, message = await self._run("PGPOD_ARCHIVE_COMMAND", self._settings.archive_command, path.name, path)
         if code:
-            raise Clash(words) if "already exists" in words else OperationalError(words)
+            raise ConflictingFile(message) if "already exists" in message else OperationalError(message)
 
     def _through_data_directory(self, spooled: Path, view: ArchiveView) -> Path:
-        """An asynchronous pgBackRest refuses a path outside it. Every backup tool passes over pg_stat_tmp."""
+        """Returns a path to a spooled file that leads through PGDATA, since asynchronous pgBackRest refuses any other.
+
+        The link is in pg_stat_tmp, which every backup tool skips.
+        """
         link = self._layout.pgdata / "pg_stat_tmp" / spooled.parents[1].name.replace("archive", "pgpod")
         # While PostgreSQL is down, a rewind or a clone may be at work there.
         if view.is_primary or view.is_following:
@@ -156,43 +159,43 @@ class OutsideTool:
 
 
 async def fetch_with(run: Callable[[str, Path], Awaitable[tuple[int, str]]], name: str, target: Path) -> None:
-    code, words = await run(name, target)
+    code, message = await run(name, target)
     if code or not target.exists():
-        raise Absent(words) if code in _ABSENT_CODES else OperationalError(words)
+        raise MissingFile(message) if code in _ABSENT_CODES else OperationalError(message)
 
 
 async def run_command(
     settings: Settings, layout: Layout, children: Children, variable: str, command: str, name: str, path: Path
 ) -> tuple[int, str]:
-    """The exit code, and words for it that name the `variable` and quote the tool."""
+    """Returns the exit code, and a message that names the `variable` and quotes the tool's output."""
     pgdata = layout.pgdata
     shown = str(path.relative_to(pgdata) if path.is_relative_to(layout.wal) else path)
-    said: list[str] = []
+    output_lines: list[str] = []
 
     def keep(line: str) -> None:
         # Some tools put the cause first, and some last.
-        said[:] = [*said[:3], *said[3:][-2:], line.strip()]
+        output_lines[:] = [*output_lines[:3], *output_lines[3:][-2:], line.strip()]
 
     try:
         finished = await children.run(
-            ["/bin/sh", "-c", fill_in(command, name, shown)],
+            ["/bin/sh", "-c", expand_placeholders(command, name, shown)],
             timeout=settings.archive_command_timeout,
             env={"PGDATA": str(pgdata)},
             cwd=pgdata if pgdata.is_dir() else Path("/"),
             on_line=keep,
         )
     except OperationalError as error:
-        raise OperationalError(_worded(f"{variable}: {str(error).removeprefix('sh ')}", said)) from None
-    return finished.code, _worded(f"{variable} {describe_exit(finished.code)}", said)
+        raise OperationalError(_with_output(f"{variable}: {str(error).removeprefix('sh ')}", output_lines)) from None
+    return finished.code, _with_output(f"{variable} {describe_exit(finished.code)}", output_lines)
 
 
-def _worded(what: str, said: list[str]) -> str:
-    output = " ".join(re.sub(r"//[^/@\s]*@", "//", redact(line))[:300] for line in said)
+def _with_output(what: str, output_lines: list[str]) -> str:
+    output = " ".join(re.sub(r"//[^/@\s]*@", "//", redact(line))[:300] for line in output_lines)
     return f"{what}: {output}" if output else what
 
 
-def fill_in(command: str, name: str, path: str) -> str:
-    """Puts in `%f`, `%p` and `%%`. The path stays one word, whatever quotes the command has around it."""
+def expand_placeholders(command: str, name: str, path: str) -> str:
+    """Expands `%f`, `%p` and `%%`. The path stays one shell word, whatever quotes the command has around it."""
     quote = ""
 
     def replace(match: re.Match[str]) -> str:
@@ -208,7 +211,7 @@ def fill_in(command: str, name: str, path: str) -> str:
 
 
 def _program_of(command: str) -> str:
-    """The program alone, because its arguments and variables may hold credentials."""
+    """Returns only the program's name, because its arguments and variables may hold credentials."""
     try:
         words = shlex.split(command)
     except ValueError:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from agent.archive.storage.store import Absent
-from agent.archive.storage.threads import Threads
+from agent.archive.storage.store import MissingFile
+from agent.archive.storage.threads import LimitedThreads
 from agent.archive.view import ArchiveView
 from agent.archive.wal.backlog import Backlog
 from agent.archive.wal.command_fifo import Answer
@@ -26,26 +26,26 @@ from agent.wire.errors import OperationalError
 
 log = logging.getLogger(__name__)
 
-_STUCK_SECONDS = 1.5
-_PAUSE_SECONDS = 3
+_WAIT_FOR_STREAMING_SECONDS = 1.5
+_PAUSE_AFTER_FAILURE_SECONDS = 3
 _FORGET_SECONDS = 15
-_PATIENCE_SECONDS = 10
+_FETCH_WAIT_SECONDS = 10
 
 
 class Prefetcher:
-    """Files on their way into a scratch directory. Only threads write, so a stalled disk holds up nothing else."""
+    """Downloads files into a scratch directory. Only threads write, so a stalled disk cannot block the event loop."""
 
     def __init__(self, directory: Path, account: Account, fetch: Callable[[str, Path], Awaitable[None]]) -> None:
         self._directory = directory
         self._account = account
         self._fetch = fetch
         self._tasks = TaskOwner()
-        self._disk = Threads(1)
+        self._disk = LimitedThreads(1)
         self._started: dict[str, tuple[asyncio.Task[None], Path]] = {}
-        self._is_tidy = False
+        self._is_directory_removed = False
 
     def want(self, names: Sequence[str]) -> "asyncio.Task[None]":
-        """Fetches these and drops any others. Returns the work on the first."""
+        """Starts to fetch these files, and cancels any others. Returns the task for the first."""
         self._drop(self._started.keys() - set(names))
         for name in names:
             if name not in self._started:
@@ -55,7 +55,7 @@ class Prefetcher:
         return self._started[names[0]][0]
 
     async def _run(self, name: str, path: Path) -> None:
-        self._is_tidy = False
+        self._is_directory_removed = False
         await self._disk.run(lambda: self._account.make_directory(self._directory), None)
         await self._fetch(name, path)
 
@@ -66,7 +66,7 @@ class Prefetcher:
         def move() -> None:
             try:
                 task.result()
-                # Copies if WAL has a volume of its own.
+                # This copies the file if pg_wal is on another volume.
                 shutil.move(path, target)
                 self._account.own(target)
             finally:
@@ -82,8 +82,8 @@ class Prefetcher:
     def clear(self) -> None:
         """Also removes what an earlier run of the agent left."""
         self._drop(self._started)
-        if not self._is_tidy:
-            self._is_tidy = True
+        if not self._is_directory_removed:
+            self._is_directory_removed = True
             self._tasks.start(self._disk.run(self._remove_directory, None))
 
     def _remove_directory(self) -> None:
@@ -111,9 +111,9 @@ class Fetcher:
         self._layout = layout
         self._backlog = backlog
         self._view = view
-        self._news = Notifier()
-        changed.listen(self._news.notify)
-        self._files = Prefetcher(layout.state / "archive-fetch", layout.account, self._fetch)
+        self._changed = Notifier()
+        changed.listen(self._changed.notify)
+        self._prefetcher = Prefetcher(layout.state / "archive-fetch", layout.account, self._fetch)
         self._wanted: int | None = None
         self._first_asked = self._last_asked = 0.0
         self._is_catching_up = False
@@ -121,18 +121,18 @@ class Fetcher:
         self._last_failed: str | None = None
 
     async def close(self) -> None:
-        await self._files.close()
+        await self._prefetcher.close()
 
-    def tidy(self) -> None:
-        if self._wanted is not None and time.monotonic() - self._last_asked > _FORGET_SECONDS + _PATIENCE_SECONDS:
+    def reset_if_idle(self) -> None:
+        if self._wanted is not None and time.monotonic() - self._last_asked > _FORGET_SECONDS + _FETCH_WAIT_SECONDS:
             self.reset()
 
     def reset(self) -> None:
         self._wanted, self._is_catching_up, self._is_overdue = None, False, False
-        self._files.clear()
+        self._prefetcher.clear()
 
     async def on_request(self, name: str, local_name: str) -> Answer:
-        # A standby gets history files from its primary. Those in the archive may be of a dead end.
+        # A standby gets history files from its primary. Those in the archive may describe an abandoned timeline.
         if not is_segment(name):
             return Answer.NO
         target = self._layout.wal / local_name
@@ -140,17 +140,17 @@ class Fetcher:
             found = await (self._for_rewind(name, target) if local_name == name else self._for_standby(name, target))
         except (OperationalError, OSError) as error:
             found = self._is_catching_up = False
-            self._first_asked = time.monotonic() + _PAUSE_SECONDS
-            if not isinstance(error, Absent) and self._last_failed != name:
+            self._first_asked = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
+            if not isinstance(error, MissingFile) and self._last_failed != name:
                 log.warning("cannot fetch %s: %s", name, error)
                 self._last_failed = name
         self.fetched += found
         return Answer.DONE if found else Answer.NO
 
     async def _for_rewind(self, name: str, target: Path) -> bool:
-        """pg_rewind reads this member's own past, the diverged part too."""
-        await asyncio.wait([self._files.want([name])])
-        await self._files.deliver(name, target)
+        """pg_rewind needs this member's own WAL, including the diverged part, so nothing is refused."""
+        await asyncio.wait([self._prefetcher.want([name])])
+        await self._prefetcher.deliver(name, target)
         return True
 
     async def _for_standby(self, name: str, target: Path) -> bool:
@@ -163,23 +163,25 @@ class Fetcher:
         if not self._is_stuck_at(number):
             return False
         ahead = range(number, number + (self._source.parallel if self._is_catching_up else 1))
-        task = self._files.want([segment_name(lineage.timeline_of_segment(n, size), n, size) for n in ahead])
-        task.add_done_callback(lambda _: self._news.notify())
+        task = self._prefetcher.want([segment_name(lineage.timeline_of_segment(n, size), n, size) for n in ahead])
+        task.add_done_callback(lambda _: self._changed.notify())
 
-        def is_overtaken() -> bool:
+        def has_role_changed() -> bool:
             now = self._view()
             return not now.may_fetch or now.history != history
 
-        # A fetch that outlasts the patience goes on, and is picked up when PostgreSQL asks again.
-        await self._news.until(lambda: task.done() or is_overtaken(), 0 if self._is_overdue else _PATIENCE_SECONDS)
+        # A fetch that takes longer than this wait continues, and is delivered when PostgreSQL asks again.
+        await self._changed.until(
+            lambda: task.done() or has_role_changed(), 0 if self._is_overdue else _FETCH_WAIT_SECONDS
+        )
         self._last_asked = time.monotonic()
-        if is_overtaken():
+        if has_role_changed():
             self.reset()
             return False
         self._is_overdue = not task.done()
         if self._is_overdue:
             return False
-        await self._files.deliver(name, target)
+        await self._prefetcher.deliver(name, target)
         self._wanted, self._is_catching_up = number + 1, True
         return True
 
@@ -194,12 +196,12 @@ class Fetcher:
             self._wanted, self._first_asked = number, now
             self._is_catching_up = self._is_overdue = False
         self._last_asked = now
-        return self._is_catching_up or now - self._first_asked >= _STUCK_SECONDS
+        return self._is_catching_up or now - self._first_asked >= _WAIT_FOR_STREAMING_SECONDS
 
     async def _fetch(self, name: str, path: Path) -> None:
         view = self._view()
         if view.history is None and await self._is_left_by_next_timeline(name, path, view.segment_size):
-            raise Absent(f"{name} was left behind by a later timeline")
+            raise MissingFile(f"{name} was left behind by a later timeline")
         if spooled := self._backlog.spooled_copy(name, view.system_id):
             with suppress(FileNotFoundError):
                 await finish_in_thread(lambda: shutil.copyfile(spooled, path))
@@ -207,12 +209,12 @@ class Fetcher:
         await self._source.fetch(name, path)
 
     async def _is_left_by_next_timeline(self, name: str, scratch: Path, segment_size: int) -> bool:
-        """With no primary to say where this timeline ends, the archive may know."""
+        """Asks the archive whether the next timeline abandoned this segment, for when there is no primary to ask."""
         timeline = int(name[:8], 16) + 1
         try:
             await self._source.fetch(history_name(timeline), scratch)
             return is_abandoned(name, History.parse(timeline, scratch.read_text(errors="replace")), segment_size)
-        except Absent:
+        except MissingFile:
             return False
         except ValueError as error:
             raise OperationalError(f"{history_name(timeline)} in the archive is corrupt: {error}") from None

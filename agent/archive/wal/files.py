@@ -49,12 +49,12 @@ def page_contents(pages: bytes, offset: int) -> Iterator[bytes]:
 
 
 def archiving_order(name: str) -> tuple[bool, str]:
-    """PostgreSQL's own: history files, then the oldest."""
+    """A sort key for the order in which PostgreSQL archives: history files first, then the oldest segments."""
     return not is_history(name), name
 
 
-def segment_fault(name: str, header: bytes, length: int, system_id: str) -> str | None:
-    """Why these are not the bytes of that segment, if they are not."""
+def segment_problem(name: str, header: bytes, length: int, system_id: str) -> str | None:
+    """Returns why the content does not match the segment's name and system, or None if it does."""
     if len(header) < HEADER_BYTES:
         return f"it has only {length} bytes"
     position, owner, segment_size = _HEADER.unpack_from(header)
@@ -68,7 +68,10 @@ def segment_fault(name: str, header: bytes, length: int, system_id: str) -> str 
 
 
 def is_abandoned(name: str, history: History, segment_size: int) -> bool:
-    """Whether the file is, or may hold, WAL that this history left behind. A later timeline cannot be judged."""
+    """Whether the file may hold WAL past a branch point of this history.
+
+    False for a later timeline, which is unknown.
+    """
     timeline = int(name[:8], 16)
     if timeline >= history.timeline:
         return False

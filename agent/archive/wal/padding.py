@@ -1,4 +1,4 @@
-"""The unused end of a segment that a WAL switch closed.
+"""Handles the padding that follows a WAL switch record, up to the end of the segment.
 
 The primary fills it with zeros. A standby moves on as soon as it has the switch record, so if its stream is cut just
 then, the rest of its file keeps whatever the recycled file held. Both files hold the same WAL.
@@ -33,7 +33,7 @@ def wal_length(descriptor: int, name: str) -> int:
 
 
 def _end_of_switch(contents: bytes, continued_bytes: int) -> int | None:
-    # It may even have begun in the segment before.
+    # The switch record may even have begun in the previous segment.
     is_rest_of_switch = continued_bytes in (8, 16) and contents[continued_bytes - 8 :].startswith(bytes(_SWITCH[1:]))
     if is_rest_of_switch and not any(contents[continued_bytes:]):
         return continued_bytes

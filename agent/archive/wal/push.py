@@ -1,4 +1,4 @@
-"""Pushes WAL: what PostgreSQL asks for, what it will ask for next, and what it will never ask for."""
+"""Pushes WAL to the archive: on PostgreSQL's request, ahead of its requests, and from the spool."""
 
 import asyncio
 import logging
@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
-from agent.archive.storage.compression import Corrupt
-from agent.archive.storage.repository import Clash, NotThatSegment
+from agent.archive.storage.compression import CorruptFile
+from agent.archive.storage.repository import ConflictingFile, InvalidSegment
 from agent.archive.view import ArchiveView
 from agent.archive.wal.backlog import Backlog
 from agent.archive.wal.command_fifo import Answer
@@ -25,8 +25,8 @@ from agent.wire.errors import OperationalError
 log = logging.getLogger(__name__)
 
 
-class Outcomes:
-    """How pushing has gone."""
+class PushStats:
+    """Counts successful and failed pushes, and remembers the latest of each."""
 
     def __init__(self) -> None:
         self.archived = self.failed = 0
@@ -35,27 +35,27 @@ class Outcomes:
         self.last_error: str | None = None
         self.failing: dict[str, str] = {}
         """Files whose latest attempt failed, with the cause. The one that was tried last comes last."""
-        self.last_news = time.time()
+        self.last_attempt_at = time.time()
 
     def keep_only(self, pending: frozenset[str]) -> None:
         self.failing = {name: cause for name, cause in self.failing.items() if name in pending}
 
-    def succeeded(self, name: str) -> None:
+    def record_success(self, name: str) -> None:
         if self.failing.keys() == {name}:
             log.info("archiving works again")
         self.archived += 1
-        self.last_news = time.time()
-        self.last_archived = name, self.last_news
+        self.last_attempt_at = time.time()
+        self.last_archived = name, self.last_attempt_at
         self.failing.pop(name, None)
 
-    def went_wrong(self, name: str, error: Exception) -> None:
-        words = redact(explain(error, log))
+    def record_failure(self, name: str, error: Exception) -> None:
+        message = redact(explain(error, log))
         if self.failing.pop(name, None) is None:
-            log.warning("cannot archive %s: %s", name, words)
+            log.warning("cannot archive %s: %s", name, message)
         self.failed += 1
-        self.last_news = time.time()
-        self.last_failed, self.last_error = (name, self.last_news), words
-        self.failing[name] = words
+        self.last_attempt_at = time.time()
+        self.last_failed, self.last_error = (name, self.last_attempt_at), message
+        self.failing[name] = message
 
 
 class Pusher:
@@ -64,28 +64,28 @@ class Pusher:
         destination: Destination,
         layout: Layout,
         backlog: Backlog,
-        outcomes: Outcomes,
+        push_stats: PushStats,
         view: Callable[[], ArchiveView],
     ) -> None:
         self.on_failure: Callable[[], None] = lambda: None
         self._destination = destination
         self._layout = layout
         self._backlog = backlog
-        self._outcomes = outcomes
+        self._push_stats = push_stats
         self._view = view
         self._tasks = TaskOwner()
         self._started: dict[str, asyncio.Task[None]] = {}
         """Pushes of files in pg_wal that PostgreSQL has not yet been told about."""
         self._upcoming: deque[str] = deque()
-        self._is_flowing = False
+        self._may_push_ahead = False
 
     def forget(self) -> None:
-        """PostgreSQL is down, and the same names may mean other files when it is back."""
+        """Cancels all pushes when PostgreSQL is down, since the same names may hold other WAL when it is back."""
         for task in self._started.values():
             task.cancel()
         self._started.clear()
         self._upcoming.clear()
-        self._is_flowing = False
+        self._may_push_ahead = False
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -93,30 +93,33 @@ class Pusher:
     async def on_request(self, name: str, _local_name: str) -> Answer:
         try:
             task = self._start(name)
-            # Only behind a success: when a file clashes, those after it are of another copy of the cluster,
-            # and must stay out.
-            if self._is_flowing and not is_history(name):
+            # Pushing ahead starts only after a success. If a file conflicts with the archive, the later ones come from
+            # another copy of the cluster and must not be stored.
+            if self._may_push_ahead and not is_history(name):
                 self._push_ahead(name)
             await asyncio.shield(task)
         except Exception as error:
             self._started.pop(name, None)
-            self._is_flowing = False
-            self._outcomes.went_wrong(name, error)
+            self._may_push_ahead = False
+            self._push_stats.record_failure(name, error)
             self.on_failure()
             raise
         self._started.pop(name, None)
-        self._is_flowing |= is_segment(name)
-        self._outcomes.succeeded(name)
+        self._may_push_ahead |= is_segment(name)
+        self._push_stats.record_success(name)
         return Answer.DONE
 
     async def retry(self) -> bool:
-        """Whether a file that failed in pg_wal has now gone through. PostgreSQL would wait a minute to try again."""
-        name = next((name for name in self._backlog.ready() if name in self._outcomes.failing), None)
+        """Retries a failed file in pg_wal, for which PostgreSQL would wait a minute.
+
+        Returns whether one was archived.
+        """
+        name = next((name for name in self._backlog.ready() if name in self._push_stats.failing), None)
         if name:
             try:
                 await asyncio.shield(self._start(name))
             except (OperationalError, OSError) as error:
-                self._outcomes.went_wrong(name, error)
+                self._push_stats.record_failure(name, error)
                 raise
         return name is not None
 
@@ -152,13 +155,13 @@ class Pusher:
             raise OperationalError("this data took writes apart from the cluster, so its WAL is not archived")
         try:
             await self._destination.push(path, system_id, self._backlog.origin_of(path))
-        except (Clash, NotThatSegment) as error:
+        except (ConflictingFile, InvalidSegment) as error:
             view = self._view()
-            # Two members that were promoted within one segment each leave one. Its WAL is also in the
-            # first segment of the new timeline.
-            if isinstance(error, Clash) and path.name.endswith(".partial"):
+            # Two members that were promoted within one segment each leave a .partial file. Skipping this one is safe,
+            # since its WAL is also in the new timeline's first segment.
+            if isinstance(error, ConflictingFile) and path.name.endswith(".partial"):
                 log.warning("the archive keeps another member's %s", path.name)
-            # PostgreSQL also asks for what a standby had received of a timeline that it then left.
+            # PostgreSQL also archives what it received as a standby on a timeline that it then abandoned.
             elif (
                 path.parent == self._layout.wal
                 and is_segment(path.name)
@@ -176,22 +179,22 @@ class Pusher:
             system_id = path.parent.name
             try:
                 if history and system_id == view.system_id and is_abandoned(path.name, history, view.segment_size):
-                    raise NotThatSegment(f"timeline {history.timeline} forked off before its end")
+                    raise InvalidSegment(f"timeline {history.timeline} forked off before its end")
                 await self._push(path, system_id)
-            except NotThatSegment as error:
+            except InvalidSegment as error:
                 why = str(error)
                 await finish_in_thread(lambda: self._backlog.set_aside(path, why))
             else:
-                self._outcomes.succeeded(path.name)
+                self._push_stats.record_success(path.name)
                 await finish_in_thread(lambda: self._backlog.release(path))
 
-        # What failed goes last and takes turns, so that no file can hold up the others.
-        turn = {name: number for number, name in enumerate(self._outcomes.failing, 1)}
-        paths = sorted(self._backlog.spooled(), key=lambda path: turn.get(path.name, 0))
+        # Failed files go last, in rotation, so that no file can block the others.
+        retry_order = {name: number for number, name in enumerate(self._push_stats.failing, 1)}
+        paths = sorted(self._backlog.spooled(), key=lambda path: retry_order.get(path.name, 0))
         await self._in_batches(paths, push, in_order=False)
 
     async def drain_ready(self, history: History | None) -> None:
-        """Stands in for the archiver of a PostgreSQL that is down, perhaps because this backlog filled its disk."""
+        """Archives `.ready` files while PostgreSQL is down, perhaps because this backlog filled its disk."""
         size = self._view().segment_size
 
         async def push(path: Path) -> None:
@@ -199,7 +202,7 @@ class Pusher:
             if not (view.is_primary or view.is_following):
                 with suppress(FileNotFoundError):
                     await self._push(path, self._system_id())
-                    self._outcomes.succeeded(path.name)
+                    self._push_stats.record_success(path.name)
                 await finish_in_thread(lambda: self._backlog.mark_done(path.name))
 
         names = (name for name in self._backlog.ready() if not (history and is_abandoned(name, history, size)))
@@ -209,14 +212,14 @@ class Pusher:
         """Raises the first error. Unless `in_order`, it goes on until a failure suggests that the store is down."""
         rest, errors = deque(paths), []
         while rest:
-            alone = is_history(rest[0].name) or rest[0].name in self._outcomes.failing
+            alone = is_history(rest[0].name) or rest[0].name in self._push_stats.failing
             batch = [rest.popleft() for _ in range(min(len(rest), 1 if alone else self._destination.parallel))]
             results = await asyncio.gather(*map(push, batch), return_exceptions=True)
             for path, result in zip(batch, results, strict=True):
                 if isinstance(result, Exception):
-                    self._outcomes.went_wrong(path.name, result)
+                    self._push_stats.record_failure(path.name, result)
                     errors.append(result)
-            is_store_down = all(result and not isinstance(result, Clash | Corrupt) for result in results)
+            is_store_down = all(result and not isinstance(result, ConflictingFile | CorruptFile) for result in results)
             if errors and (in_order or is_store_down):
                 break
         if errors:

@@ -1,7 +1,8 @@
-"""Keeps a failover from leaving a hole.
+"""Retains unarchived WAL on replicas, so that a failover leaves no gap in the archive.
 
-A standby marks all that it streams as archived. So a replica holds its WAL with a slot until its primary reports it
-archived, and once promoted hands what the slot still holds to its own archiver.
+A standby marks every streamed segment as archived, whether or not the primary has archived it. So a replica retains its
+WAL with a replication slot until the primary reports it archived. After a promotion it gives the retained segments to
+its own archiver.
 """
 
 import logging
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterable
 
 from agent.archive.view import ArchiveView
 from agent.archive.wal.backlog import Backlog
-from agent.archive.wal.files import HEADER_BYTES, is_abandoned, is_segment, segment_fault
+from agent.archive.wal.files import HEADER_BYTES, is_abandoned, is_segment, segment_problem
 from agent.postgres.layout import Layout
 from agent.postgres.postmaster import says_ready
 from agent.postgres.session import Session
@@ -37,41 +38,41 @@ _ADVANCE_SLOT = """
 """
 
 
-class Memory(Model):
-    """What the archive remembers across restarts."""
+class StoredArchiveState(Model):
+    """The content of archive.json in the state directory."""
 
     backfilled: tuple[str, int] | None = None
-    """The system and the timeline whose predecessor's WAL was last handed to the archiver."""
+    """The system ID and timeline of the last promotion whose retained WAL was given to the archiver."""
     last_archived: tuple[str, float] | None = None
     last_archived_to: str | None = None
     """The built-in archive that took that file."""
 
 
 def archived_up_to(view: ArchiveView) -> int:
-    """The position before which a replica may take all WAL for archived."""
+    """Returns the position before which a replica may assume that all WAL is archived."""
     last = view.upstream_last_archived
-    # A primary that was once rewound may last have archived WAL that has since been left behind.
+    # If the primary was once rewound, its last archived file may be on an abandoned timeline.
     if not (last and is_segment(last[:24]) and view.history) or is_abandoned(
         last[:24], view.history, view.segment_size
     ):
         return 0
-    # A .backup file follows every segment before the one in its name.
+    # A .backup file proves only that the segments before the one in its name are archived.
     return (parse_segment_name(last, view.segment_size)[1] + is_segment(last)) * view.segment_size
 
 
 def unoffered_timelines(history: History, backfilled: tuple[str, int] | None, system_id: str) -> list[int]:
-    """Whose history files to hand to the archiver. A member does so once for each, not at every promotion."""
+    """Returns the timelines whose history files this member has not yet given to the archiver."""
     done = backfilled[1] if backfilled and backfilled[0] == system_id else 1
     return [*(timeline for timeline, _ in history.forks[1:] if timeline > done), history.timeline]
 
 
-class Keeper:
+class StandbyWalRetention:
     def __init__(
         self,
         layout: Layout,
         session: Session,
         backlog: Backlog,
-        memory: Callable[[], Record[Memory]],
+        stored_state: Callable[[], Record[StoredArchiveState]],
         view: Callable[[], ArchiveView],
         *,
         archives: bool,
@@ -79,28 +80,31 @@ class Keeper:
         self._layout = layout
         self._session = session
         self._backlog = backlog
-        self._memory = memory
+        self._stored_state = stored_state
         self._view = view
         self._archives = archives
-        self._tended_for: object = None
+        self._slot_updated_for: object = None
 
-    async def tend(self) -> float | None:
-        """Returns the seconds until it wants to run again."""
+    async def run_once(self) -> float | None:
+        """Advances the slot on a replica, or archives the retained WAL on a primary.
+
+        Returns the seconds until the next run.
+        """
         view = self._view()
         if not (view.is_primary or view.is_following) or not (self._archives or self._has_slot()):
-            self._tended_for = None
+            self._slot_updated_for = None
             self._session.close()
             return None
         if not says_ready(self._layout.pgdata):
             return 0.5
         if self._archives and view.is_following:
-            # An idle replica is asked twice a minute.
-            moment = view.upstream_last_archived, time.monotonic() // 30
-            if moment != self._tended_for or not self._has_slot():
-                await self._hold(view)
-                self._tended_for = moment
+            # Without news from the primary, the slot is checked twice a minute.
+            update_key = view.upstream_last_archived, time.monotonic() // 30
+            if update_key != self._slot_updated_for or not self._has_slot():
+                await self._advance_slot(view)
+                self._slot_updated_for = update_key
             return 3
-        self._tended_for = None
+        self._slot_updated_for = None
         try:
             if not self._archives:
                 await self._session.query(_DROP_SLOT, [SLOT])
@@ -116,7 +120,10 @@ class Keeper:
         return (self._layout.pgdata / "pg_replslot" / SLOT).exists()
 
     async def _timeline(self) -> int:
-        """Just after a promotion the view may still show the old one, and the slot must not go on its word."""
+        """Asks PostgreSQL for its timeline.
+
+        Just after a promotion the view may still show the old one, and the slot would be dropped too early.
+        """
         [row] = await self._session.query("SELECT pg_walfile_name(pg_current_wal_lsn()) AS name")
         return int(row["name"][:8], 16)
 
@@ -124,7 +131,7 @@ class Keeper:
         rows = await self._session.query(_READ_SLOT, [SLOT])
         return parse_lsn(rows[0]["held_from"]) if rows and rows[0]["held_from"] else None
 
-    async def _hold(self, view: ArchiveView) -> None:
+    async def _advance_slot(self, view: ArchiveView) -> None:
         held_from = await self._held_from()
         if held_from is None:
             if self._has_slot():
@@ -135,26 +142,26 @@ class Keeper:
             await self._session.query(_ADVANCE_SLOT, [format_lsn(archived), SLOT])
 
     async def _backfill(self, system_id: str, history: History, size: int) -> None:
-        memory = self._memory()
-        if history.forks and memory.value.backfilled != (system_id, history.timeline):
+        stored_state = self._stored_state()
+        if history.forks and stored_state.value.backfilled != (system_id, history.timeline):
             first = (await self._held_from() or 0) // size
-            timelines = unoffered_timelines(history, memory.value.backfilled, system_id)
+            timelines = unoffered_timelines(history, stored_state.value.backfilled, system_id)
             names = [
                 name
                 for name in os.listdir(self._layout.wal)
                 if is_segment(name) and first <= parse_segment_name(name, size)[1] < history.start // size
             ]
-            await self.offer([*map(history_name, timelines), *names])
-            memory.save(memory.value.model_copy(update={"backfilled": (system_id, history.timeline)}))
+            await self.archive_if_present([*map(history_name, timelines), *names])
+            stored_state.save(stored_state.value.model_copy(update={"backfilled": (system_id, history.timeline)}))
         if self._has_slot():
             await self._session.query(_DROP_SLOT, [SLOT])
 
-    async def offer(self, names: Iterable[str]) -> None:
-        """Has a primary archive those of these complete files that it holds."""
+    async def archive_if_present(self, names: Iterable[str]) -> None:
+        """On a primary, marks those of these files as `.ready` that pg_wal holds in full."""
         view = self._view()
 
         def mark() -> list[str]:
-            held = sorted(name for name in {*names} - {*self._backlog.ready()} if self._holds(name, view))
+            held = sorted(name for name in {*names} - {*self._backlog.ready()} if self._has_complete_file(name, view))
             self._backlog.mark_ready(held)
             return held
 
@@ -163,13 +170,13 @@ class Keeper:
             await self.wake_archiver()
 
     async def wake_archiver(self) -> None:
-        """It would otherwise look only when the next segment is full, or in a minute."""
+        """Otherwise the archiver looks for `.ready` files only at the next full segment, or after a minute."""
         try:
             await self._session.query("SELECT pg_reload_conf()")
         finally:
             self._session.close()
 
-    def _holds(self, name: str, view: ArchiveView) -> bool:
+    def _has_complete_file(self, name: str, view: ArchiveView) -> bool:
         try:
             with open(self._layout.wal / name, "rb", buffering=0) as file:
                 header, length = file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size
@@ -179,4 +186,4 @@ class Keeper:
             return not SKIPPED_TIMELINE.startswith(header)
         timeline, number = parse_segment_name(name, view.segment_size)
         is_on_history = view.history and view.history.timeline_of_segment(number, view.segment_size) == timeline
-        return bool(is_on_history) and not segment_fault(name, header, length, view.system_id or "")
+        return bool(is_on_history) and not segment_problem(name, header, length, view.system_id or "")

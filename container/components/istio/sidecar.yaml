@@ -10,7 +10,7 @@ spec:
       annotations:
         # A native sidecar starts before the agent and stops after it.
         sidecar.istio.io/nativeSidecar: "true"
-        # The same for a classic one, which would otherwise exit 5s after SIGTERM, in the midst of a handover.
+        # This keeps a classic sidecar running too. It would otherwise exit 5s after SIGTERM, during a handover.
         proxy.istio.io/config: |
           holdApplicationUntilProxyStarts: true
           terminationDrainDuration: 30s
