@@ -5,6 +5,8 @@ import pytest
 from tests.harness.cluster import Cluster
 from tests.harness.kube import ApiServer, Namespace
 from tests.harness.relay import Network
+from tests.harness.small_volume import SmallVolume
+from tests.harness.tools import need_root
 
 
 @pytest.fixture
@@ -33,6 +35,14 @@ def api_server(tmp_path_factory):
 def namespace(api_server, cluster):
     api_server.start()
     return Namespace(api_server, cluster.root)
+
+
+@pytest.fixture
+def small_volume(cluster):
+    need_root()
+    made = SmallVolume(cluster.root / "volume", "80m")
+    yield made
+    made.holder.kill()
 
 
 @pytest.hookimpl(wrapper=True)

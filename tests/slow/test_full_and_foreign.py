@@ -2,25 +2,22 @@
 
 import subprocess
 
-import pytest
-
 from tests.harness.archive import SMALL_SEGMENTS
 from tests.harness.lived_in import writes_that_are_lost
 from tests.harness.tools import need_root
 from tests.harness.waiting import until
-from tests.integration.test_disk_full import volume  # noqa: F401
 
 
-@pytest.mark.usefixtures("volume")
-def test_a_replica_that_restarts_on_a_full_volume_says_so_and_resumes(cluster, request):
-    small = request.getfixturevalue("volume")
+def test_a_replica_that_restarts_on_a_full_volume_says_so_and_resumes(cluster, small_volume):
     a, b = cluster.plan(2, **SMALL_SEGMENTS)
-    b.env["PGDATA"], b.wrapper = small.path / "data", small.enter
+    b.env["PGDATA"], b.wrapper = small_volume.path / "data", small_volume.enter
     cluster.launch([a, b])
-    subprocess.run([*small.enter, "dd", "if=/dev/zero", f"of={small.path}/filler", "bs=64k"], capture_output=True)
+    subprocess.run(
+        [*small_volume.enter, "dd", "if=/dev/zero", f"of={small_volume.path}/filler", "bs=64k"], capture_output=True
+    )
     b.post("/pg/restart?wait=1s")
     b.wait_for(phase="disk_full")
-    small.grow("200m")
+    small_volume.grow("200m")
     assert cluster.settle() is a
 
 

@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager
 from itertools import cycle, islice
 
 from agent.system.files import tree_bytes
+from tests.harness.bad_requests import AUTHORIZED, BAD_REQUESTS, NOT_HTTP
 from tests.harness.member import PASSWORD, TOKEN
 from tests.harness.outside import Scrape, Volume, raw_connection, request
 from tests.harness.tools import postgres_bindir
 from tests.harness.waiting import until
-from tests.integration.test_bad_input import AUTHORIZED, BAD_REQUESTS, NOT_HTTP
 
 SOAK_SECONDS = int(os.environ.get("SOAK_SECONDS", 120))
 MEBIBYTE = 1 << 20

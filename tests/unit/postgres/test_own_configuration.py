@@ -10,7 +10,7 @@ import pytest
 
 from agent.archive.backup.stream import linked_configuration
 from agent.postgres import own_configuration
-from tests.unit.test_locations import killed_at, new_layout, write
+from tests.harness.disk import killed_at, new_layout, write
 
 OWN = {
     "postgresql.conf": "include_dir 'conf.d'\ninclude 'tune.cfg'\ninclude_if_exists 'absent.cfg'\ninclude_dir 'empty'",

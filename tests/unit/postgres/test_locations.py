@@ -3,7 +3,6 @@
 import itertools
 import os
 import shutil
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import pytest
@@ -12,51 +11,16 @@ from agent.host.free_space import shortage_for_clone
 from agent.postgres import data_directory, locations
 from agent.postgres.layout import Layout
 from agent.settings.load import Source
-from agent.system.account import Account
 from agent.wire.errors import ConfigError, OperationalError
+from tests.harness.disk import killed_at, new_layout, write
 
 SEGMENT = "000000010000000000000001"
 TABLE = "PG_15_202209061/5/16385"
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.fixture(autouse=True)
 def no_fsync(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-
-
-@contextmanager
-def killed_at(change):
-    """From that change on, nothing reaches the disk. Yields a list that is not empty if it came so far."""
-    count, struck = itertools.count(), []
-
-    def guard(function):
-        def guarded(*arguments, **options):
-            if next(count) >= change:
-                struck.append(function)
-                raise Killed
-            return function(*arguments, **options)
-
-        return guarded
-
-    with pytest.MonkeyPatch.context() as patch, suppress(Killed):
-        for name in ("rename", "replace", "symlink", "rmdir", "unlink"):
-            patch.setattr(os, name, guard(getattr(os, name)))
-        yield struck
-
-
-def write(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-
-
-def new_layout(root, name="a"):
-    (root / "state").mkdir(parents=True)
-    (root / "wal/lost+found").mkdir(parents=True, exist_ok=True)
-    return Layout(root / "data", root / "state", root / "run", Account(os.geteuid(), os.getegid()), root / "wal", name)
 
 
 def stage(layout, text):

@@ -1,11 +1,10 @@
 """The example operator's memory of who leads."""
 
 import importlib.util
-from pathlib import Path
 
-_spec = importlib.util.spec_from_file_location(
-    "example", Path(__file__).parents[2] / "container/operator/example_operator.py"
-)
+from tests.harness.release import CHECKOUT
+
+_spec = importlib.util.spec_from_file_location("example", CHECKOUT / "container/operator/example_operator.py")
 example = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(example)
 

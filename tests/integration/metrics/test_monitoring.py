@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
@@ -14,9 +13,10 @@ from tests.harness.daemon import Daemon
 from tests.harness.manual import DOCS
 from tests.harness.outside import request
 from tests.harness.ports import free_port
+from tests.harness.release import CHECKOUT
 from tests.harness.tools import program
 
-MONITORING = Path(__file__).parents[2] / "container" / "monitoring"
+MONITORING = CHECKOUT / "container" / "monitoring"
 [RULES] = [group["rules"] for group in yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]]
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 PANEL_QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
