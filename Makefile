@@ -10,6 +10,7 @@ MAJORS ?= 14 15 16 17 18
 # Debian 13's, and so the image's.
 IMAGE_PYTHON ?= 3.13
 SEED ?= 1
+SEEDS ?= 1
 ROUNDS ?= 20
 # More arguments for pytest, such as ARGS='-k doctor'.
 ARGS ?=
@@ -17,7 +18,7 @@ ARGS ?=
 # Many CI images set this, and every start of the agent would then compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run demo test lint test-versions test-slow test-upgrade faults stress bench image-test e2e runtime tools
+.PHONY: help run demo test lint test-versions test-slow test-upgrade simulate faults stress bench image-test e2e runtime tools
 
 help:
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
@@ -57,6 +58,9 @@ test-slow: tools ## Tests that take too long for CI
 
 test-upgrade: tools ## A rolling update from the first release to this checkout; needs git's history
 	CI=true $(PYTEST) tests/upgrade $(ARGS)
+
+simulate: tools ## The agent on virtual time: SEEDS schedules of faults from SEED on, in JOBS processes
+	$(BIN)/python -m tests.simulation --seed $(SEED) --seeds $(SEEDS) --jobs $(JOBS) $(ARGS)
 
 faults: tools ## The fault lab, with SEED and ROUNDS
 	FAULT_SEED=$(SEED) FAULT_ROUNDS=$(ROUNDS) $(PYTEST) tests/faults -s --timeout 0 $(ARGS)

@@ -1,0 +1,279 @@
+"""Every kind of fault and operation that a schedule can draw.
+
+Each strikes at once, and returns what ends it, or None if there is nothing to end.
+"""
+
+from functools import partial
+
+from tests.simulation.network import NEVER, STORE, Fate
+
+
+class Faults:
+    def __init__(self, world, chance):
+        self._world, self._chance = world, chance
+        self._snapshots = {}
+
+    def _other(self, pod):
+        return self._chance.choice([other for other in self._world.pods.values() if other is not pod] or [pod])
+
+    def _hosts_beside(self, pod):
+        return [*(host for host in self._world.pods if host != pod.host), STORE]
+
+    def take_snapshots(self):
+        for pod in self._world.pods.values():
+            self._snapshots.setdefault(pod.host, []).append(self._world.snapshot(pod))
+
+    def _restart(self, pod):
+        return lambda: pod.host in self._world.pods and pod.start()
+
+    # Processes
+
+    def kill(self, pod):
+        pod.kill()
+        return self._restart(pod)
+
+    def cut_power(self, pod):
+        pod.cut_power()
+        return self._restart(pod)
+
+    def terminate(self, pod):
+        pod.terminate(deletes_pod=self._chance.random() < 0.5)
+        return self._restart(pod)
+
+    def stop_everything(self, _):
+        pods = list(self._world.pods.values())
+        stop = self._chance.choice((self.kill, self.cut_power, self.terminate))
+        starts = [stop(pod) for pod in pods]
+        return lambda: [self._world.scheduler.after(self._chance.expovariate(0.5), start) for start in starts]
+
+    def crash_postgres(self, pod):
+        if pod.server:
+            pod.server.end("crashed")
+
+    def break_postgres(self, pod):
+        pod.is_postgres_broken = True
+        self.crash_postgres(pod)
+        return lambda: setattr(pod, "is_postgres_broken", False)
+
+    def freeze_agent(self, pod):
+        pod.freeze_agent()
+        return partial(pod.freeze_agent, False)
+
+    def freeze_postgres(self, pod):
+        pod.freeze_postgres()
+        return partial(pod.freeze_postgres, False)
+
+    def pause_pod(self, pod):
+        pod.pause()
+        return partial(pod.pause, False)
+
+    # Replay
+
+    def slow_replay(self, pod):
+        pod.replay_lag = self._chance.choice((0.3, 1, 3))
+        return lambda: setattr(pod, "replay_lag", 0.001)
+
+    def hold_replay(self, pod):
+        """By pg_wal_replay_pause(), or by a query that conflicts."""
+        server, how = pod.server, self._chance.choice(("is_paused", "has_conflict"))
+        if not server or not server.is_standby or not server.is_ready:
+            return None
+        setattr(server, how, True)
+        return lambda: (setattr(server, how, False), server.later(0, server.recover))
+
+    # The network
+
+    def _set(self, links, **states):
+        before = {"unreliability": 0, "stream_delay": 0, "watch_delay": 0}
+        self._world.tell(f"   {', '.join(f'{one} -> {other}' for one, other in links)}: {states}")
+
+        def apply(values):
+            for ends in links:
+                vars(self._world.network.link(*ends)).update(values)
+            self._world.note_change()
+
+        apply(states)
+        return partial(apply, {name: before.get(name, False) for name in states})
+
+    def _around(self, pod, hosts):
+        return [ends for host in hosts for ends in ((pod.host, host), (host, pod.host))]
+
+    def isolate(self, pod):
+        return self._set(self._around(pod, self._hosts_beside(pod)), is_api_cut=True, is_postgres_cut=True)
+
+    def cut_from_store(self, pod):
+        return self._set(self._around(pod, [STORE]), is_api_cut=True)
+
+    def split(self, pod):
+        """Into two sides, with the store on either."""
+        far = [host for host in self._hosts_beside(pod) if self._chance.random() < 0.6]
+        near = [other for other in self._world.pods.values() if other.host not in far]
+        return self._set(
+            [ends for one in near for ends in self._around(one, far)], is_api_cut=True, is_postgres_cut=True
+        )
+
+    def cut_one_way(self, pod):
+        links = [ends for ends in self._around(pod, self._hosts_beside(pod)) if self._chance.random() < 0.4]
+        ports = self._chance.choice((["is_api_cut"], ["is_postgres_cut"], ["is_api_cut", "is_postgres_cut"]))
+        return self._set(links, **dict.fromkeys(ports, True))
+
+    def cut_replication(self, pod):
+        return self._set(self._around(pod, self._hosts_beside(pod)[:-1]), is_postgres_cut=True)
+
+    def lose_replies(self, pod):
+        hosts = self._chance.choice(([STORE], [self._other(pod).host], self._hosts_beside(pod)))
+        return self._set([(pod.host, host) for host in hosts], loses_replies=True)
+
+    def disturb_calls(self, pod):
+        return self._set(self._around(pod, self._hosts_beside(pod)), unreliability=self._chance.choice((0.2, 0.6)))
+
+    def delay_streams(self, pod):
+        delay = self._chance.choice((0.2, 1))
+        return self._set(self._around(pod, self._hosts_beside(pod)), stream_delay=delay, watch_delay=3 * delay)
+
+    def disturb_next_call(self, _):
+        """One of those that a change of roles hangs on."""
+        what = self._chance.choice(("lease write", "lease read", "/peer/v1/take-over", "/peer/v1/pledge"))
+        delay = self._chance.uniform(0.5, 1.2 * self._world.shape.lease_duration)
+        fate = self._chance.choice((Fate(0, NEVER), Fate(delay), Fate(0, delay), Fate(repeat_after=delay)))
+        self._world.intercept(what, fate, when=lambda message: what != "lease write" or not message.body.is_renewal)
+
+    # The control plane
+
+    def stop_store(self, _):
+        self._world.store.set_down(True)
+        return partial(self._world.store.set_down, False)
+
+    def delete_lease(self, _):
+        self._world.store.delete_lease()
+
+    def restore_store(self, _):
+        store = self._world.store
+        store.set_down(True)
+        store.restore(self._chance.choice(store.backups), bumps_revision=self._chance.random() < 0.5)
+        self._world.tell(f"   the Lease is back at {store.lease}")
+        return partial(store.set_down, False)
+
+    # Volumes
+
+    def make_read_only(self, pod):
+        volume = pod.volume
+        volume.is_read_only = True
+        return lambda: setattr(volume, "is_read_only", False)
+
+    def stall_disk(self, pod):
+        pod.stall_disk()
+        return partial(pod.stall_disk, False)
+
+    def blank_volume(self, pod):
+        return self._replace_volume(pod, self._world.blank_volume())
+
+    def old_volume(self, pod):
+        if snapshots := self._snapshots.get(pod.host):
+            return self._replace_volume(pod, self._chance.choice(snapshots[-3:]).snapshot(self._world.next_number()))
+        return None
+
+    def _replace_volume(self, pod, volume):
+        """Never the last data: a cluster that is gone altogether has nothing to show."""
+        others = [other for other in self._world.pods.values() if other.name != pod.name and other.volume.data]
+        if not any(not other.volume.data.damage and not other.intent.get("reinit") for other in others):
+            return None
+        if self._chance.random() < 0.3 and not volume.move and not pod.volume.move:
+            self._world.tell("   only PGDATA, and not the state directory")
+            volume.state_files, volume.number = dict(pod.volume.state_files), pod.volume.number
+        pod.replace_volume(volume)
+        return self._restart(pod)
+
+    def namesake(self, pod):
+        world = self._world
+        if len(world.pods) > len(world.shape.members):
+            return None
+        twin = world.start_namesake(pod, takes_address=self._chance.random() < 0.5)
+        return partial(remove_namesake, world, pod, twin)
+
+    # Operations
+
+    def _send(self, pod, operation, **body):
+        """Now and then as an impatient caller would: with no wait, and again later under the same key."""
+        if self._chance.random() < 0.8:
+            self._world.send(pod, operation, **body)
+            return None
+        send = partial(self._world.send, pod, operation, key=f"key-{self._world.next_number()}", **body)
+        send(wait="0")
+        return send
+
+    def switchover(self, pod):
+        named = {"candidate": self._other(pod).name} if self._chance.random() < 0.4 else {}
+        return self._send(pod, "switchover", **named)
+
+    def promote(self, pod):
+        return self._send(pod, "promote")
+
+    def force_promote(self, pod):
+        return self._send(pod, "promote", force=True)
+
+    def demote(self, pod):
+        return self._send(pod, "demote", primary=self._other(pod).address)
+
+    def fence(self, pod):
+        self._send(pod, "fence")
+        return partial(self._world.send, pod, "unfence")
+
+    def restart(self, pod):
+        return self._send(pod, "restart")
+
+    def reinit(self, pod):
+        return self._send(pod, "reinit", discard=self._chance.random() < 0.3)
+
+    def read_status(self, pod):
+        self._world.get(pod, self._chance.choice(("/pg/status", "/cluster", "/readyz")))
+
+
+def remove_namesake(world, pod, twin):
+    """A person keeps the one that was the primary last, and else the original."""
+    if twin.host in world.pods and pod.host in world.pods:
+        opened = [server.pod for server in world.invariants.opened_at if server.pod in (pod, twin)]
+        world.remove(pod if opened and opened[-1] is twin else twin)
+
+
+WEIGHTS = {
+    "kill": 10,
+    "cut_power": 6,
+    "terminate": 6,
+    "stop_everything": 2,
+    "crash_postgres": 4,
+    "break_postgres": 2,
+    "freeze_agent": 5,
+    "freeze_postgres": 2,
+    "pause_pod": 3,
+    "slow_replay": 3,
+    "hold_replay": 3,
+    "isolate": 8,
+    "cut_from_store": 6,
+    "split": 5,
+    "cut_one_way": 5,
+    "cut_replication": 5,
+    "lose_replies": 3,
+    "disturb_calls": 4,
+    "delay_streams": 3,
+    "disturb_next_call": 4,
+    "stop_store": 3,
+    "delete_lease": 1,
+    "restore_store": 1,
+    "make_read_only": 2,
+    "stall_disk": 2,
+    "blank_volume": 3,
+    "old_volume": 4,
+    "namesake": 3,
+    "switchover": 12,
+    "promote": 10,
+    "force_promote": 2,
+    "demote": 4,
+    "fence": 4,
+    "restart": 3,
+    "reinit": 2,
+    "read_status": 2,
+}
+NEEDS_LEASE = ("delete_lease", "restore_store", "namesake")
+"""Without the Lease the manual promises nothing of a namesake."""
+NEEDS_CONTROL_PLANE = ("cut_from_store", "stop_store")

@@ -1,0 +1,175 @@
+"""Turns a seed into a cluster, and into the faults and operations that befall it.
+
+Most schedules are short and dense, and end with healing. In the others the faults never stop, outside a healthy
+quorum that must serve all the same, since healing everything hides stalls.
+"""
+
+from tests.simulation import faults
+from tests.simulation.faults import Faults
+from tests.simulation.healing import heal, stall
+from tests.simulation.world import Shape
+
+_LASTING_SHARE = 0.15
+_UNFOUNDED_SHARE = 0.1
+_EVENTS = (
+    *("/peer/v1/pledge", "/peer/v1/take-over", "/peer/v1/confirm", "/peer/v1/join", "/peer/v1/revoke"),
+    *("Lease taken", "Lease released", "promotion", "standby.signal removed", "opening", "shutdown", "launch"),
+    *("initdb", "clone", "rewind", "set aside"),
+)
+"""The moments at which a fault does most harm, and which a time drawn by chance would seldom hit."""
+_LASTING_FAULTS = (
+    *("kill", "cut_power", "terminate", "freeze_agent", "freeze_postgres", "pause_pod", "break_postgres"),
+    *("isolate", "make_read_only", "stall_disk"),
+)
+
+
+def begin(world):
+    """The part that the seeds of one family share. In some families the founding is left to be disturbed."""
+    world.tell(str(world.shape))
+    if world.chance("beginning").random() > _UNFOUNDED_SHARE:
+        for pod in world.pods.values():
+            pod.start()
+        if not world.comes_true(world.is_whole, 60):
+            stall(world, "the cluster is founded", world.pods.values())
+
+
+def go_on(world):
+    chance = world.chance("schedule")
+    sick = _draw_sick_count(world.shape, chance)
+    if world.primary and sick is not None and chance.random() < _LASTING_SHARE:
+        _lasting_faults(world, chance, sick)
+    else:
+        _passing_faults(world, chance)
+
+
+def draw_shape(chance):
+    members = "abcde"[: chance.choice((2, 2, 3, 3, 3, 3, 3, 4, 4, 5))]
+    shape = Shape(members, chance.choice(("kubernetes",) * 4 + ("none", "operator")))
+    shape.lease_duration = chance.choice((4, 4, 4, 6, 10))
+    shape.clock_drift = chance.choice((0, 0.04))
+    if len(members) > 2 and chance.random() < 0.2:
+        shape.settings_of[members[-1]] = {"candidate": False}
+    shape.synchronous = min(chance.choice((0, 0, 1, 1, 1, 2)), len(members) - len(shape.settings_of) - 1)
+    if shape.synchronous and chance.random() < 0.1:
+        shape.settings_of[chance.choice(members[:2])] = {"synchronous_replicas": shape.synchronous - 1}
+    if chance.random() < 0.12:
+        shape.settings["failover"] = "manual"
+    if chance.random() < 0.3:
+        shape.settings["handover"] = shape.control_plane != "kubernetes"
+    if chance.random() < 0.3:
+        shape.settings["failover_max_lag"] = chance.choice(("64Ki", "256Ki"))
+    if chance.random() < 0.2:
+        shape.wal_keeps, shape.slot_keeps = chance.choice((0, 16)), chance.choice((16, 10_000))
+    return shape
+
+
+class _Striker:
+    """Applies faults, and ends each in its time."""
+
+    def __init__(self, world, chance):
+        self._world = world
+        self.faults = Faults(world, chance)
+        self._ends = {}
+
+    def strike(self, kind, pod, seconds):
+        world = self._world
+        for writer in world.writers:
+            writer.server.commit()
+        world.tell(f"{kind} {pod}")
+        if end := getattr(self.faults, kind)(pod):
+            timer = world.scheduler.after(seconds, self._end, number := world.next_number())
+            self._ends[number] = timer, end, f"end of {kind} {pod}"
+
+    def _end(self, number):
+        timer, end, words = self._ends.pop(number)
+        timer.cancel()
+        self._world.tell(words)
+        end()
+
+    def end_all(self):
+        for number in list(self._ends):
+            self._end(number)
+        self._world.network.interceptors.clear()
+
+
+def _draw_weights(world, chance):
+    """Each schedule has only some of the kinds, so that those meet each other often."""
+    unfit = () if world.uses_lease else faults.NEEDS_LEASE
+    unfit += faults.NEEDS_CONTROL_PLANE if world.shape.control_plane == "none" else ()
+    share = chance.choice((0.2, 0.35, 1))
+    weights = {kind: weight for kind, weight in faults.WEIGHTS.items() if chance.random() < share and kind not in unfit}
+    return weights if len(weights) > 2 else weights | {"kill": 10, "isolate": 8, "promote": 10}
+
+
+def _passing_faults(world, chance):
+    striker, weights, duration = _Striker(world, chance), _draw_weights(world, chance), world.shape.lease_duration
+    if world.primary:
+        world.wait(chance.choice((0.1, 1, duration)))
+    else:
+        for pod in world.pods.values():
+            world.scheduler.after(chance.expovariate(2), pod.start)
+    for _ in range(chance.randint(3, 10)):
+        striker.faults.take_snapshots()
+        actor = None
+        if chance.random() < 0.5:
+            events = chance.sample(_EVENTS, 6)
+            steps = int(chance.choice((3, 30, 300)) * chance.random())
+            _, actor = world.wait_for_event(*events, timeout=1.3 * duration * chance.random(), steps_more=steps) or (
+                0,
+                0,
+            )
+        else:
+            world.wait(chance.choice((0.02, 0.3, 2, duration)) * chance.random())
+        pods = list(world.pods.values())
+        (kind,) = chance.choices(list(weights), list(weights.values()))
+        likely = [actor or world.primary] if "promote" not in kind else [pod for pod in pods if not pod.is_writable]
+        pod = chance.choice(likely if any(likely) and chance.random() < 0.55 and likely[0] in pods else pods)
+        striker.strike(kind, pod, chance.choice((0.3, 2, 1.5 * duration, 3 * duration)) * chance.uniform(0.3, 1.5))
+    world.wait(chance.choice((0.5, 1.5 * duration)))
+    world.tell("the faults stop")
+    striker.end_all()
+    heal(world)
+
+
+def _draw_sick_count(shape, chance):
+    """As many as can be spared: a commit needs W + 1 members, and a failover all but W."""
+    candidates = len(shape.members) - sum(not more.get("candidate", True) for more in shape.settings_of.values())
+    if any("synchronous_replicas" in more for more in shape.settings_of.values()):
+        return None
+    spare = min(shape.synchronous, candidates - shape.synchronous - 1) if shape.synchronous else candidates - 1
+    return chance.randint(1, spare) if spare else 0 if shape.control_plane != "none" else None
+
+
+def _lasting_faults(world, chance, count):
+    shape, striker = world.shape, _Striker(world, chance)
+    world.wait(shape.lease_duration)
+    fails_over = world.uses_lease and not shape.settings.keys() & {"failover", "failover_max_lag"}
+    replicas = [pod for pod in world.pods.values() if pod is not world.primary]
+    sick = chance.sample(replicas, count)
+    if sick and fails_over and chance.random() < 0.8:
+        sick[0] = world.primary
+    healthy = [pod for pod in world.pods.values() if pod not in sick]
+    world.tell(f"faults never stop for {sick or 'the control plane'}")
+    if not sick:
+        striker.strike("stop_store", world.primary, 10_000)
+    for pod in sick:
+        world.wait(chance.random())
+        _keep_striking(world, striker, pod, chance.choice(_LASTING_FAULTS), chance.choice((None, None, chance)))
+    world.wait(1.5 * shape.lease_duration)
+    since = world.now
+
+    def serves():
+        return world.is_whole(healthy) and world.invariants.last_commit.at > since
+
+    if not world.comes_true(serves, 90 + 6 * shape.lease_duration, every=0.1):
+        stall(world, "a healthy quorum serves", healthy)
+    world.invariants.check_nothing_is_lost(world.primary.server)
+    world.wait(0)
+
+
+def _keep_striking(world, striker, pod, kind, chance):
+    """For good; or, given a generator, over and over with short breaks."""
+    seconds = chance.uniform(0.5, 2 * world.shape.lease_duration) if chance else 10_000
+    striker.strike(kind, pod, seconds)
+    if chance:
+        world.scheduler.after(seconds + chance.uniform(0.1, 3), _keep_striking, world, striker, pod, kind, chance)
