@@ -88,8 +88,10 @@ class Store:
         self._publish("pods")
 
     def label(self, name, role, address):
+        """Whether that Pod exists."""
         if pod := self.pods.get(name):
             self.set_pod(name, replace(pod, role=role, address=address or pod.address))
+        return bool(pod)
 
     def state_of(self, subject):
         return (self.lease, str(self.revision)) if subject == "lease" else (self.pods,)
@@ -209,7 +211,8 @@ class FakeDiscovery(_Client):
             self.changed.notify()
 
     async def label(self, name, role, address=None):
-        await self._call("label", lambda: self._store.label(name, role, address), _LABEL_SECONDS)
+        if not await self._call("label", lambda: self._store.label(name, role, address), _LABEL_SECONDS):
+            raise StoreError(f'the API server answers 404: pods "{name}" not found')
 
 
 UNLABELLED = ListedMember(address=None, role=None, is_terminating=False)

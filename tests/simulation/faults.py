@@ -12,6 +12,7 @@ class Faults:
     def __init__(self, world, chance):
         self._world, self._chance = world, chance
         self._snapshots = {}
+        self._on_links = []
 
     def _other(self, pod):
         return self._chance.choice([other for other in self._world.pods.values() if other is not pod] or [pod])
@@ -31,6 +32,11 @@ class Faults:
     def kill(self, pod):
         pod.kill()
         return self._restart(pod)
+
+    def restart_agent(self, pod):
+        if pod.process:
+            pod.kill()
+            self._world.scheduler.after(0.05, self._restart(pod))
 
     def cut_power(self, pod):
         pod.cut_power()
@@ -84,16 +90,20 @@ class Faults:
     # The network
 
     def _set(self, links, **states):
-        before = {"unreliability": 0, "stream_delay": 0, "watch_delay": 0}
-        self._world.tell(f"   {', '.join(f'{one} -> {other}' for one, other in links)}: {states}")
+        """Where two faults overlap on a link, the end of one leaves the other in force."""
+        self._world.tell(f"   {', '.join(f'{one}>{other}' for one, other in links)}: {states}")
 
-        def apply(values):
+        def apply(change):
+            change((links, states))
             for ends in links:
-                vars(self._world.network.link(*ends)).update(values)
+                link = self._world.network.link(*ends)
+                link.mend()
+                for affected, values in self._on_links:
+                    vars(link).update(values if ends in affected else {})
             self._world.note_change()
 
-        apply(states)
-        return partial(apply, {name: before.get(name, False) for name in states})
+        apply(self._on_links.append)
+        return partial(apply, self._on_links.remove)
 
     def _around(self, pod, hosts):
         return [ends for host in hosts for ends in ((pod.host, host), (host, pod.host))]
@@ -119,6 +129,9 @@ class Faults:
 
     def cut_replication(self, pod):
         return self._set(self._around(pod, self._hosts_beside(pod)[:-1]), is_postgres_cut=True)
+
+    def cut_one_link(self, pod):
+        return self._set(self._around(pod, [self._other(pod).host]), is_api_cut=True, is_postgres_cut=True)
 
     def lose_replies(self, pod):
         hosts = self._chance.choice(([STORE], [self._other(pod).host], self._hosts_beside(pod)))
@@ -236,43 +249,51 @@ def remove_namesake(world, pod, twin):
         world.remove(pod if opened and opened[-1] is twin else twin)
 
 
-WEIGHTS = {
-    "kill": 10,
+CONDITIONS = {
+    "slow_replay": 3,
+    "hold_replay": 3,
+    "delay_streams": 3,
+    "cut_replication": 5,
+    "cut_one_link": 4,
+    "cut_from_store": 6,
+    "stop_store": 3,
+    "cut_one_way": 4,
+    "lose_replies": 3,
+    "disturb_calls": 4,
+    "disturb_next_call": 6,
+    "stall_disk": 1,
+    "make_read_only": 1,
+}
+"""What changes no role by itself, and makes the next change harder. The numbers are weights."""
+UPSETS = {
+    "kill": 9,
     "cut_power": 6,
     "terminate": 6,
     "stop_everything": 2,
-    "crash_postgres": 4,
+    "crash_postgres": 3,
     "break_postgres": 2,
     "freeze_agent": 5,
     "freeze_postgres": 2,
     "pause_pod": 3,
-    "slow_replay": 3,
-    "hold_replay": 3,
-    "isolate": 8,
-    "cut_from_store": 6,
-    "split": 5,
-    "cut_one_way": 5,
-    "cut_replication": 5,
-    "lose_replies": 3,
-    "disturb_calls": 4,
-    "delay_streams": 3,
-    "disturb_next_call": 4,
-    "stop_store": 3,
-    "delete_lease": 1,
-    "restore_store": 1,
-    "make_read_only": 2,
-    "stall_disk": 2,
+    "isolate": 9,
+    "split": 7,
     "blank_volume": 3,
-    "old_volume": 4,
-    "namesake": 3,
-    "switchover": 12,
-    "promote": 10,
-    "force_promote": 2,
+    "old_volume": 5,
+    "namesake": 4,
+    "switchover": 16,
     "demote": 4,
     "fence": 4,
+}
+"""What costs a primary its role."""
+OTHERS = {
+    "promote": 10,
+    "force_promote": 3,
     "restart": 3,
-    "reinit": 2,
+    "reinit": 3,
     "read_status": 2,
+    "delete_lease": 2,
+    "restore_store": 2,
+    "restart_agent": 8,
 }
 NEEDS_LEASE = ("delete_lease", "restore_store", "namesake")
 """Without the Lease the manual promises nothing of a namesake."""

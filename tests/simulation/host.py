@@ -13,6 +13,7 @@ the simulated clients away.
 
 import asyncio
 from collections import deque
+from dataclasses import replace
 
 from agent.member.interfaces import Host
 from agent.postgres.control_file import ClusterState
@@ -120,7 +121,8 @@ class FakeConfig:
 
     def write(self, user, replication, archive_parameters, reload_later=None):
         before, self._written = self._written, (user, replication)
-        self.replication = replication
+        has_no_delay = replication.ignores_apply_delay or "recovery_min_apply_delay" not in user.parameters
+        self.replication = replace(replication, ignores_apply_delay=has_no_delay)
         return before != self._written
 
     def configured_limits(self, user):

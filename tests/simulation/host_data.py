@@ -207,10 +207,15 @@ class FakeProvisioner:
         if data.system_id != server.data.system_id or not server.is_ready:
             await record_rewinding(False)
             raise OperationalError(f"pg_rewind could not read from {source.address}")
+        if data.state not in (ClusterState.SHUT_DOWN, ClusterState.SHUT_DOWN_IN_RECOVERY):
+            await record_rewinding(False)
+            return "target server must be shut down cleanly"
         # It goes by the history files alone, and finds nothing to do where both have one timeline number.
-        fork = data.history(data.timeline).divergence_point(server.data.history(server.timeline))
+        # Before PostgreSQL 16 it takes the source's number from the source's last checkpoint.
+        theirs = server.data.checkpoint.timeline
+        fork = data.history(data.timeline).divergence_point(server.data.history(theirs))
         end = max(data.checkpoint.index + 1, data.min_recovery)
-        if data.timeline != server.timeline and fork and end > count_at(fork):
+        if data.timeline != theirs and fork and end > count_at(fork):
             if cause := _why_not_rewound(data, count_at(fork)):
                 await record_rewinding(False)
                 return cause
@@ -254,8 +259,6 @@ def _copy_of(server, pod):
 
 
 def _why_not_rewound(data, shared):
-    if data.state not in (ClusterState.SHUT_DOWN, ClusterState.SHUT_DOWN_IN_RECOVERY):
-        return "target server must be shut down cleanly"
     if len(data.wal) < max(shared, data.min_recovery):
         return "could not read WAL record"
     if not any(record.kind == "checkpoint" for record in data.wal[data.oldest : shared]):

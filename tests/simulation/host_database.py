@@ -72,6 +72,8 @@ class FakeDatabase:
             slots=[_slot(server, name, first) for name, first in data.slots.items()],
             configured_at=f"{server.pid}.{server.loads}",
             synchronous_standby_names=synchronous_standby_names(number, settings.sync_standbys) if number else "",
+            has_apply_delay=server.has_apply_delay,
+            is_delaying=server.is_delaying,
         )
 
     async def replay_state(self, ignored_receiver):
@@ -172,6 +174,8 @@ def _replay_wait_event(server):
         return None
     if server.is_paused:
         return "RecoveryPause"
+    if server.is_delaying:
+        return "RecoveryApplyDelay"
     if server.replayed < len(server.data.wal):
         return "RecoveryConflictSnapshot" if server.has_conflict else None
     return "RecoveryWalStream" if server.receiver else "RecoveryRetrieveRetryInterval"

@@ -197,6 +197,7 @@ class Server:
                 data.min_recovery, data.min_recovery_timeline = self.replayed, self.timeline
         else:
             data.checkpoint = self.append("checkpoint")
+            data.min_recovery = data.min_recovery_timeline = 0
             self.flush(data.checkpoint)
         self._recycle_wal()
 
@@ -226,6 +227,22 @@ class Server:
         """Replay has run out of WAL, and has no receiver to wait for."""
         return self.is_standby and self.replayed == len(self.data.wal) and not self.receiver and not self.is_paused
 
+    @property
+    def has_apply_delay(self):
+        """One that outlasts the simulation."""
+        return self.is_standby and not self.settings.ignores_apply_delay
+
+    @property
+    def is_delaying(self):
+        return self.has_apply_delay and self.replayed == self._replayable(len(self.data.wal)) < len(self.data.wal)
+
+    def _replayable(self, count):
+        """The delay holds back only commits, and only between consistency and a promotion."""
+        if not self.has_apply_delay or self.is_promoting:
+            return count
+        unreplayed = self.data.wal[max(self.replayed, self.data.min_recovery) : count]
+        return next((record.index for record in unreplayed if record.kind == "commit"), count)
+
     def recover(self):
         """The startup process. It looks at its receiver, at history files and at a promotion only when it needs WAL."""
         if not self.is_standby or not self.replayed or self.is_stopping or self._has_left_recovery:
@@ -233,7 +250,7 @@ class Server:
         if self._is_replaying or (self.is_paused and not self.is_promoting) or not self.is_alive:
             return
         if self.replayed < len(self.data.wal):
-            if not self.has_conflict:
+            if not self.has_conflict and not self.is_delaying:
                 self._is_replaying = True
                 self.after_io(self.pod.replay_lag * self.chance.uniform(0.5, 1.5), self._replay, len(self.data.wal))
         elif self.is_promoting:
@@ -247,7 +264,7 @@ class Server:
     def _replay(self, count):
         self._is_replaying = False
         if not self.has_conflict and not self.is_stopping and (self.is_promoting or not self.is_paused):
-            self.replayed = count
+            self.replayed = count = self._replayable(count)
             self._note_consistency()
             if self.data.wal[count - 1].kind == "checkpoint" and self.chance.random() < 0.5:
                 self.checkpoint()

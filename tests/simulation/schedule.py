@@ -69,7 +69,7 @@ class _Striker:
     def __init__(self, world, chance):
         self._world = world
         self.faults = Faults(world, chance)
-        self._ends = {}
+        self._ends, self._planned = {}, []
 
     def strike(self, kind, pod, seconds):
         world = self._world
@@ -80,6 +80,9 @@ class _Striker:
             timer = world.scheduler.after(seconds, self._end, number := world.next_number())
             self._ends[number] = timer, end, f"end of {kind} {pod}"
 
+    def strike_later(self, delay, kind, pod):
+        self._planned.append(self._world.scheduler.after(delay, self.strike, kind, pod, 1))
+
     def _end(self, number):
         timer, end, words = self._ends.pop(number)
         timer.cancel()
@@ -87,47 +90,94 @@ class _Striker:
         end()
 
     def end_all(self):
+        for timer in self._planned:
+            timer.cancel()
         for number in list(self._ends):
             self._end(number)
         self._world.network.interceptors.clear()
 
 
-def _draw_weights(world, chance):
-    """Each schedule has only some of the kinds, so that those meet each other often."""
-    unfit = () if world.uses_lease else faults.NEEDS_LEASE
-    unfit += faults.NEEDS_CONTROL_PLANE if world.shape.control_plane == "none" else ()
-    share = chance.choice((0.2, 0.35, 1))
-    weights = {kind: weight for kind, weight in faults.WEIGHTS.items() if chance.random() < share and kind not in unfit}
-    return weights if len(weights) > 2 else weights | {"kill": 10, "isolate": 8, "promote": 10}
+class _Rounds:
+    """In each: some conditions, an upset of the primary, and more faults in the midst of what follows from that."""
+
+    def __init__(self, world, chance):
+        self._world, self._chance = world, chance
+        self._duration = world.shape.lease_duration
+        self.striker = _Striker(world, chance)
+        unfit = () if world.uses_lease else faults.NEEDS_LEASE
+        unfit += faults.NEEDS_CONTROL_PLANE if world.shape.control_plane == "none" else ()
+        # A schedule favours a few kinds, so that those meet each other often.
+        kinds = faults.CONDITIONS | faults.UPSETS | faults.OTHERS
+        self._weights = {
+            kind: 0 if kind in unfit else weight * chance.choice((1, 1, 1, 10)) for kind, weight in kinds.items()
+        }
+
+    def _strike(self, kinds, likely_pod, lasts):
+        world, chance = self._world, self._chance
+        (kind,) = chance.choices(list(kinds), [self._weights[kind] for kind in kinds])
+        pods = list(world.pods.values())
+        pod = likely_pod if likely_pod in pods else chance.choice(pods)
+        self.striker.strike(kind, pod, chance.choice(lasts) * self._duration * chance.uniform(0.5, 1.5))
+
+    def _sometimes(self, share, pod):
+        return pod if self._chance.random() < share else None
+
+    def _pause(self, *longest):
+        self.striker.faults.take_snapshots()
+        self._world.wait(self._chance.choice(longest) * self._chance.random())
+
+    def play(self):
+        world, chance = self._world, self._chance
+        for _ in range(chance.choice((0, 1, 1, 2, 3))):
+            self._strike(faults.CONDITIONS, self._sometimes(0.4, world.primary), (1, 2, 4))
+            self._pause(0.1, 1, self._duration)
+        self._strike(faults.UPSETS, self._sometimes(0.85, world.primary), (0.1, 0.5, 2, 3))
+        if not _fails_over(world) or chance.random() < 0.25:
+            self._ask_for_promotions()
+        for _ in range(chance.choice((0, 1, 1, 2, 3, 4))):
+            self._strike(self._weights, self._sometimes(0.5, self._wait_for_a_moment()), (0.05, 0.3, 1, 2))
+        self._pause(0.1, 1)
+        world.comes_true(lambda: world.primary, self._duration * chance.choice((0.2, 1.5)))
+        self._pause(0.1, 1, 1.5 * self._duration)
+
+    def _ask_for_promotions(self):
+        world, chance = self._world, self._chance
+        replicas = [pod for pod in world.pods.values() if not pod.is_writable] or list(world.pods.values())
+        for _ in range(chance.choice((1, 1, 2))):
+            delay = chance.choice((0.3, 2, 1.5 * self._duration if world.uses_lease else 2)) * chance.random()
+            self.striker.strike_later(
+                delay, "force_promote" if chance.random() < 0.1 else "promote", chance.choice(replicas)
+            )
+
+    def _wait_for_a_moment(self):
+        """Returns the pod that was in the midst of something."""
+        chance = self._chance
+        if chance.random() < 0.25:
+            self._pause(0.02, 0.3, self._duration)
+            return None
+        steps = int(chance.choice((3, 20, 100)) * chance.random())
+        event = self._world.wait_for_event(*chance.sample(_EVENTS, 7), timeout=1.3 * self._duration, steps_more=steps)
+        return event and event[1]
+
+
+def _fails_over(world):
+    return world.uses_lease and "failover" not in world.shape.settings
 
 
 def _passing_faults(world, chance):
-    striker, weights, duration = _Striker(world, chance), _draw_weights(world, chance), world.shape.lease_duration
+    rounds = _Rounds(world, chance)
     if world.primary:
-        world.wait(chance.choice((0.1, 1, duration)))
+        world.wait(chance.choice((0.1, 1, world.shape.lease_duration)))
     else:
         for pod in world.pods.values():
             world.scheduler.after(chance.expovariate(2), pod.start)
-    for _ in range(chance.randint(3, 10)):
-        striker.faults.take_snapshots()
-        actor = None
+    for _ in range(chance.choice((1, 1, 2, 2, 3))):
         if chance.random() < 0.5:
-            events = chance.sample(_EVENTS, 6)
-            steps = int(chance.choice((3, 30, 300)) * chance.random())
-            _, actor = world.wait_for_event(*events, timeout=1.3 * duration * chance.random(), steps_more=steps) or (
-                0,
-                0,
-            )
-        else:
-            world.wait(chance.choice((0.02, 0.3, 2, duration)) * chance.random())
-        pods = list(world.pods.values())
-        (kind,) = chance.choices(list(weights), list(weights.values()))
-        likely = [actor or world.primary] if "promote" not in kind else [pod for pod in pods if not pod.is_writable]
-        pod = chance.choice(likely if any(likely) and chance.random() < 0.55 and likely[0] in pods else pods)
-        striker.strike(kind, pod, chance.choice((0.3, 2, 1.5 * duration, 3 * duration)) * chance.uniform(0.3, 1.5))
-    world.wait(chance.choice((0.5, 1.5 * duration)))
+            rounds.striker.end_all()
+            world.wait(chance.choice((0, 0.5, 2)))
+        rounds.play()
     world.tell("the faults stop")
-    striker.end_all()
+    rounds.striker.end_all()
     heal(world)
 
 
@@ -143,7 +193,7 @@ def _draw_sick_count(shape, chance):
 def _lasting_faults(world, chance, count):
     shape, striker = world.shape, _Striker(world, chance)
     world.wait(shape.lease_duration)
-    fails_over = world.uses_lease and not shape.settings.keys() & {"failover", "failover_max_lag"}
+    fails_over = _fails_over(world) and "failover_max_lag" not in shape.settings
     replicas = [pod for pod in world.pods.values() if pod is not world.primary]
     sick = chance.sample(replicas, count)
     if sick and fails_over and chance.random() < 0.8:
