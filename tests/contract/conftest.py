@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from tests.contract import real_kubernetes, real_postgres
+from tests.contract import real_kubernetes, real_postgres, simulated
 from tests.harness.kube import Namespace
 
 
@@ -19,13 +19,17 @@ def template():
         yield directory / "data"
 
 
-@pytest.fixture(params=[pytest.param("real", marks=pytest.mark.core)])
+@pytest.fixture(params=[pytest.param("real", marks=pytest.mark.core), "simulated"])
 def machines(request):
+    if request.param == "simulated":
+        return partial(simulated.run, driver=simulated.SimulatedMachines)
     return partial(real_postgres.run, template=request.getfixturevalue("template"))
 
 
-@pytest.fixture(params=["real"])
+@pytest.fixture(params=["real", "simulated"])
 def control_plane(request, tmp_path):
+    if request.param == "simulated":
+        return partial(simulated.run, driver=simulated.SimulatedControlPlane)
     server = request.getfixturevalue("api_server")
     server.start()
     return partial(real_kubernetes.run, namespace=Namespace(server, tmp_path))

@@ -7,6 +7,7 @@ import shutil
 import signal
 import tempfile
 from contextlib import AsyncExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 
 import psycopg
@@ -23,6 +24,7 @@ from agent.settings.secrets import Secrets
 from agent.system.account import Account
 from agent.system.children import Children
 from agent.system.files import free_bytes
+from agent.system.processes import server_processes, signal_all
 from agent.system.tls import Certificates
 from tests.contract.link import Link
 from tests.contract.server import Machines, Server, ignore
@@ -37,6 +39,8 @@ _PARAMETERS = """
 fsync = off
 shared_buffers = 4MB
 autovacuum = off
+wal_keep_size = 0
+max_standby_streaming_delay = -1
 max_logical_replication_workers = 0
 """
 # One database is a third as much to copy. Frozen rows need no hint bits, whose WAL would move positions at a read.
@@ -60,6 +64,11 @@ def scratch_directory():
         yield Path(directory)
 
 
+@cache
+def _programs():
+    return find_programs(postgres_bindir(), None)
+
+
 class RealServer(Server):
     def __init__(self, name, root, children, cleanups):
         environment = {
@@ -80,10 +89,11 @@ class RealServer(Server):
         cleanups.callback(shutil.rmtree, layout.run)
         secrets = Secrets(settings, ignore)
         config = LocalConfig(settings, layout, secrets, Certificates(settings))
-        local = Installation(settings, secrets, layout, find_programs(postgres_bindir(), None), children, config)
+        local = Installation(settings, secrets, layout, _programs(), children, config)
         super().__init__(name, build_host(local, LocalDatabase(settings, layout, secrets), None))
         self._port = settings.pgport
         self._links = {}
+        self._cleanups = cleanups
         cleanups.push_async_callback(self.close)
 
     def _link_to(self, other):
@@ -100,9 +110,12 @@ class RealServer(Server):
     def reconnect_to(self, other):
         self._link_to(other).heal()
 
-    async def execute(self, statement, *parameters):
+    async def _connect(self):
         place = {"host": str(self.layout.run), "port": self._port, "user": "postgres", "dbname": "postgres"}
-        async with await psycopg.AsyncConnection.connect(**place, autocommit=True, connect_timeout=PATIENCE) as client:
+        return await psycopg.AsyncConnection.connect(**place, autocommit=True, connect_timeout=PATIENCE)
+
+    async def execute(self, statement, *parameters):
+        async with await self._connect() as client:
             cursor = await client.execute(statement, parameters or None)
             return [value for (value,) in await cursor.fetchall()] if cursor.description else []
 
@@ -124,11 +137,21 @@ class RealServer(Server):
 
         await until(is_paused, "replay has paused")
 
+    async def block_replay_with_query(self, primary):
+        reader = await self._connect()
+        self._cleanups.push_async_callback(reader.close)
+        await reader.execute("begin; select from written")
+        await primary.execute("begin; lock table written; commit")
+
+    async def fill_segment(self):
+        await self.execute("select pg_switch_wal()")
+        await self.commit(0)
+
     def kill_postmaster(self):
         os.kill(self.postmaster.child.pid, signal.SIGKILL)
 
-    def freeze_postmaster(self):
-        os.kill(self.postmaster.child.pid, signal.SIGSTOP)
+    def freeze(self, is_frozen):
+        signal_all(server_processes(self.layout.pgdata), signal.SIGSTOP if is_frozen else signal.SIGCONT)
 
     async def close(self):
         await super().close()

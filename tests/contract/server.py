@@ -49,11 +49,20 @@ class Server(ABC):
     async def pause_replay(self): ...
 
     @abstractmethod
+    async def block_replay_with_query(self, primary):
+        """A reader here conflicts with WAL that the primary writes next."""
+
+    @abstractmethod
+    async def fill_segment(self):
+        """Writes on into the next WAL segment. Only slots keep the earlier ones past a checkpoint."""
+
+    @abstractmethod
     def kill_postmaster(self):
         """As the kernel does when memory runs out."""
 
     @abstractmethod
-    def freeze_postmaster(self): ...
+    def freeze(self, is_frozen):
+        """Every process of the server."""
 
     @property
     def control(self):
@@ -179,7 +188,8 @@ class Server(ABC):
         """Prepares the primary as its agent would for a clone or a rewind. Returns what the provisioner is given."""
         await primary.database.checkpoint(PATIENCE)
         await primary.database.write_wal_record()
-        await primary.database.create_slot(slot_name(self.name))
+        if not (await primary.sample()).slots:
+            await primary.database.create_slot(slot_name(self.name))
         history, endpoint = primary.history, self.endpoint_of(primary)
         reply = JoinReply(
             name=primary.name,

@@ -8,7 +8,7 @@ from agent.control.interfaces import LeaseWrite, ListedMember, StoreError
 from agent.wire.status import Role
 from tests.contract.waiting import PATIENCE, throughout, until
 
-IMPATIENCE = 0.1
+IMPATIENCE = 0.25
 
 
 async def swap(store, lease, holder, record="{}", *, duration=10, timeout=PATIENCE, is_renewal=False):
@@ -77,7 +77,7 @@ async def test_a_write_lands_although_its_reply_is_lost(control_plane):
 
     await until(is_released, "the release has landed")
     with pytest.raises(StoreError):
-        await a.get(IMPATIENCE)
+        await a.get(0.05)
 
 
 async def test_a_late_write_lands_only_if_no_other_came_first(control_plane):

@@ -19,19 +19,6 @@ async def rewind(server, primary):
     return await server.host.provisioner.rewind(source, reply, None, ignore, record), recorded
 
 
-async def diverge(machines):
-    """A primary that was killed with row 2, and its successor with row 3. Both have row 1."""
-    a, b = await machines.pair()
-    await a.write(1)
-    await b.catch_up_with(a)
-    await b.detach()
-    await a.write(2)
-    await a.kill()
-    await b.promote()
-    await b.write(3)
-    return a, b
-
-
 async def test_a_clone_counts_only_once_it_is_moved_in_and_needs_no_primary_to_start(machines):
     a, b = await machines.primary(), await machines.add("b", has_data=False)
     provisioner = b.host.provisioner
@@ -75,12 +62,27 @@ async def test_data_that_is_set_aside_leaves_an_empty_directory_which_a_failed_c
     assert b.data.is_empty()
 
 
-async def test_a_rewind_drops_what_lies_past_the_fork(machines):
-    a, b = await diverge(machines)
+async def test_a_rewind_drops_what_lies_past_the_fork_but_only_after_a_clean_stop(machines):
+    a, b = await machines.pair()
+    await a.write(1)
+    await b.catch_up_with(a)
+    await b.detach()
+    await a.write(2)
+    await a.kill()
+    await b.promote()
+    await b.write(3)
+
+    control, end = a.control, await a.wal_end()
+    cause, recorded = await rewind(a, b)
+    assert cause and recorded == [True, False]
+    assert (a.control, await a.wal_end()) == (control, end)
+
+    # As a standby, a primary that crashed is ready only at the end of its WAL, and adds nothing to that.
     await a.start_standby()
-    await a.detach()
+    assert (await a.sample()).replayed == end.position
     await a.database.checkpoint(PATIENCE)
     await a.stop()
+    assert (a.control.state, a.control.min_recovery_point) == (ClusterState.SHUT_DOWN_IN_RECOVERY, end.position)
 
     assert await rewind(a, b) == (None, [True])
     assert a.data.is_standby() and a.data.has_backup_label()
@@ -92,15 +94,6 @@ async def test_a_rewind_drops_what_lies_past_the_fork(machines):
     await a.start_standby(b)
     assert (await a.catch_up_with(b)).timeline == 2
     assert await a.rows() == {1, 3, 4}
-
-
-async def test_a_server_that_crashed_cannot_be_rewound_and_is_left_as_it_was(machines):
-    a, b = await diverge(machines)
-    before = a.control, await a.wal_end()
-
-    cause, recorded = await rewind(a, b)
-    assert cause and recorded == [True, False]
-    assert (a.control, await a.wal_end()) == before
 
 
 async def test_a_rewind_finds_nothing_to_do_where_one_timeline_has_two_contents(machines):

@@ -3,7 +3,7 @@
 import pytest
 
 from agent.postgres.control_file import ClusterState
-from agent.postgres.session import SqlError
+from agent.postgres.session import SqlError, SqlTimeout
 from agent.postgres.timelines import History
 from agent.system import clock
 from agent.wire.base import Model
@@ -86,18 +86,20 @@ async def test_after_a_crash_only_the_wal_tells_how_far_a_primary_came(machines)
     assert await a.rows() == {1, 2}
 
 
-async def test_a_frozen_postmaster_takes_no_connection_but_its_sessions_go_on(machines):
+async def test_a_frozen_server_still_counts_as_ready_and_answers_nothing(machines):
     a = await machines.primary()
     await a.sample()
 
-    a.freeze_postmaster()
+    a.freeze(True)
     assert await a.postmaster.changed.until(lambda: a.postmaster.is_frozen, PATIENCE)
     assert a.postmaster.is_alive and a.postmaster.is_ready
     assert not await a.postmaster.accepts_connections(0.05)
-    assert (await a.sample()).is_primary
+    with pytest.raises(SqlTimeout):
+        await a.database.ping(0.05)
 
-    await a.stop()
-    assert a.control.state is ClusterState.SHUT_DOWN
+    a.freeze(False)
+    assert await a.postmaster.changed.until(lambda: not a.postmaster.is_frozen, PATIENCE)
+    await a.write(1)
 
 
 async def test_the_watchdog_kills_the_server_from_its_deadline_on(machines):

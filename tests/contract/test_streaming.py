@@ -7,7 +7,7 @@ from agent.postgres.control_file import ClusterState
 from agent.postgres.session import SqlError
 from agent.wire.lsn import parse_lsn
 from tests.contract.server import DELAYED, sender
-from tests.contract.waiting import throughout, until
+from tests.contract.waiting import PATIENCE, throughout, until
 
 
 async def test_both_ends_report_what_a_standby_has_received_and_replayed(machines):
@@ -130,6 +130,9 @@ async def test_a_restarted_standby_reports_only_what_it_has_replayed(machines):
     flushed = await a.write(1, 2)
     await b.until(lambda sample: sample.position >= flushed, "it receives")
 
+    # Killing the receiver ends the whole server.
+    b.postmaster.kill_process(*b.postmaster.wal_receivers())
+    await until(lambda: not b.postmaster.is_alive, "it crashes")
     await b.kill()
     assert b.control.state is ClusterState.IN_ARCHIVE_RECOVERY
     assert max(b.control.checkpoint, b.control.min_recovery_point) < flushed
@@ -170,7 +173,7 @@ async def test_a_standby_that_names_a_slot_needs_it_and_holds_it(machines):
     assert refusal.value.sqlstate == "55006"
 
 
-async def test_a_standby_passes_on_what_it_has_received_and_not_yet_replayed(machines):
+async def test_a_standby_passes_on_what_it_has_not_yet_replayed_and_then_its_new_timeline(machines):
     a, b = await machines.pair()
     await b.pause_replay()
     flushed = await a.write(1)
@@ -180,3 +183,45 @@ async def test_a_standby_passes_on_what_it_has_received_and_not_yet_replayed(mac
     c = await machines.standby("c", b)
     await c.until(lambda sample: sample.replayed >= flushed, "it overtakes its source")
     assert (await b.rows(), await c.rows()) == (set(), {1})
+
+    await b.database.resume_replay()
+    await b.promote()
+    await b.write(2)
+    assert (await c.catch_up_with(b)).timeline == 2
+    assert await c.rows() == {1, 2}
+
+
+async def test_wal_that_no_slot_keeps_is_lost_to_a_standby_at_the_next_checkpoint(machines):
+    a, b = await machines.primary(), await machines.add("b")
+    needed, segment_size = b.control.checkpoint, b.control.segment_size
+    await a.database.create_slot("pgpod_b")
+    assert not a.data.has_wal_beyond(needed, segment_size)
+    await a.fill_segment()
+    assert a.data.has_wal_beyond(needed, segment_size)
+    await a.database.checkpoint(PATIENCE)
+    assert a.data.oldest_wal(segment_size) <= needed
+
+    await a.database.drop_slot("pgpod_b")
+    await a.database.checkpoint(PATIENCE)
+    assert a.data.oldest_wal(segment_size) > needed
+    assert await a.header(needed) == b""
+
+    async def has_nothing():
+        return await b.rows() == set()
+
+    await b.start_standby(a)
+    await until(lambda: b.postmaster.has_asked_for_wal, "it asks")
+    await throughout(has_nothing, "it gets nothing")
+
+
+async def test_a_reader_holds_up_replay_until_its_session_is_ended(machines):
+    a, b = await machines.pair()
+    assert await b.database.end_sessions_that_block_replay() == 0
+    await b.block_replay_with_query(a)
+    flushed = await a.write(1)
+    held = await b.until(lambda sample: sample.position >= flushed, "it receives")
+    assert held.replayed < flushed and not held.is_paused
+
+    assert await until(b.database.end_sessions_that_block_replay, "the reader is found") == 1
+    await b.catch_up_with(a)
+    assert await b.rows() == {1}

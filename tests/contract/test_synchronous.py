@@ -2,7 +2,7 @@
 
 from agent.postgres.control_file import ClusterState
 from tests.contract.server import sender
-from tests.contract.waiting import throughout
+from tests.contract.waiting import throughout, until
 
 
 async def test_a_commit_waits_until_enough_of_the_named_standbys_have_flushed_it(machines):
@@ -100,3 +100,30 @@ async def test_a_standby_that_is_ahead_on_one_timeline_confirms_what_it_never_go
     assert await old_copy.write(*range(101, 116)) > end.position
     assert old_copy.digest(end.position) not in (None, a.digest(end.position))
     assert await old_copy.header(end.last_record) not in (b"", end.last_header)
+
+
+async def test_a_standby_on_a_later_timeline_confirms_nothing_for_the_old_primary(machines):
+    a, b = await machines.pair()
+    await b.promote()
+    await b.write(*range(1, 6))
+    await b.stop()
+    await a.require(1, "b")
+    commit = await a.begin_waiting_commit(100)
+
+    await b.start_standby(a)
+    await until(lambda: b.postmaster.has_asked_for_wal, "it asks")
+    await throughout(lambda: not commit.done(), "the commit waits")
+
+
+async def test_a_standby_that_is_past_the_fork_confirms_what_it_never_got(machines):
+    a, b = await machines.pair()
+    await b.detach()
+    await a.write(*range(1, 11))
+    await a.stop()
+    await b.promote()
+    await b.require(1, "a")
+    commit = await b.begin_waiting_commit(100)
+
+    await a.start_standby(b)
+    assert await commit
+    assert 100 not in await a.rows()

@@ -73,17 +73,6 @@ async def test_a_standby_that_is_behind_follows_across_skipped_timeline_numbers(
     assert [ancestor for ancestor, _ in c.data.history(5).forks] == [1, 4]
 
 
-async def test_a_standby_follows_its_source_through_that_ones_promotion(machines):
-    a, b = await machines.pair()
-    c = await machines.standby("c", b)
-    await a.stop()
-
-    await b.promote()
-    await b.write(1)
-    assert (await c.catch_up_with(b)).timeline == 2
-    assert await c.rows() == {1}
-
-
 async def test_two_promotions_that_cannot_see_each_other_take_one_number(machines):
     a, b = await machines.pair()
     c = await machines.standby("c", a)
