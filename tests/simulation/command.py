@@ -1,0 +1,17 @@
+"""Runs the simulator's command from a test. It is a process of its own, since it pins PYTHONHASHSEED and forks."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def simulate(*arguments, hash_seed="0"):
+    return subprocess.run(
+        [sys.executable, "-m", "tests.simulation", *map(str, arguments)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
