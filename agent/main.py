@@ -26,8 +26,8 @@ from agent.host.outside_restore import LocalOutsideRestore
 from agent.host.postmaster import LocalPostmaster
 from agent.host.provisioner import LocalProvisioner
 from agent.host.reloading import Reloader, check_parameters
+from agent.member.config.live_settings import LiveSettings
 from agent.member.interfaces import Host
-from agent.member.live_settings import LiveSettings
 from agent.metrics.service import Metrics
 from agent.system.children import Children
 from agent.system.waiting import Notifier

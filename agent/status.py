@@ -1,11 +1,10 @@
-"""The one `Status`, for the API, the metrics and `/cluster`."""
+"""The one `Status`, for the API, the metrics and `/cluster`. Reading it refreshes observations, and acts on none."""
 
 import asyncio
 import hashlib
 import os
 import platform
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,10 +12,10 @@ from typing import Any
 
 import agent
 import probes
-from agent.member.state import Member
-from agent.member.watch import Watch
+from agent.member.config.manager import ConfigManager
+from agent.member.health import HealthMonitor
+from agent.member.member import Member
 from agent.postgres.sample import Sample
-from agent.postgres.session import SqlError
 from agent.settings.values import format_size
 from agent.system import clock
 from agent.system.log import redact
@@ -26,11 +25,10 @@ from agent.wire.lsn import format_lsn
 from agent.wire.status import DOWN_ON_PURPOSE, NEVER, Phase, Role, Status
 from probes.kubelet import Serving, why_not_ready
 
-_SIZE_SECONDS = 60
-_SIZE_WAIT_SECONDS = 0.25
-_NEWS_SECONDS = 1
-_UNSTREAMED_NEWS_SECONDS = 0.1
-_NEWS_WAIT_SECONDS = 0.15
+_SETTINGS_WAIT_SECONDS = 0.1
+_REPORT_SECONDS = 1
+_UNSTREAMED_REPORT_SECONDS = 0.1
+_REPORT_WAIT_SECONDS = 0.15
 _LAG_IS_KNOWN_SECONDS = 3
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _NO_SLOT = "every connection slot of PostgreSQL is taken"
@@ -39,11 +37,11 @@ _SERVING_PHASES = (Phase.RUNNING, Phase.DISK_FULL)
 
 
 @dataclass
-class Look:
+class Snapshot:
     status: Status
     serving: Serving
     has_answered: bool
-    """PostgreSQL did."""
+    """PostgreSQL answered, if only to say that it has no room for the agent."""
 
     @property
     def http_status(self) -> int:
@@ -54,101 +52,91 @@ class Look:
         return self.status.__pydantic_serializer__.to_json(self.status)
 
 
-class StatusMaker:
+class StatusBuilder:
     def __init__(
         self,
         member: Member,
-        watch: Watch,
-        background: TaskOwner,
+        health: HealthMonitor,
+        config: ConfigManager,
+        tasks: TaskOwner,
         ask: Callable[[list[str]], Coroutine[Any, Any, object]],
     ) -> None:
         """`ask` gets fresh reports from those addresses."""
         self._member = member
-        self._watch = watch
-        self._background = background
+        self._health = health
+        self._config = config
+        self._tasks = tasks
         self._ask = ask
-        self._shared: tuple[Sample, Look] | None = None
-        self._sizing: asyncio.Task[None] | None = None
-        self._sized_at = -float(_SIZE_SECONDS)
+        self._shared: tuple[Sample, Snapshot] | None = None
         self._refreshing: asyncio.Task[Any] | None = None
         self._refreshed_at = 0.0
 
-    async def look(self) -> Look:
+    async def snapshot(self) -> Snapshot:
         """Within a second, and from a sample taken after the call."""
         member = self._member
-        if primary := member.guidance.primary:
-            await self._freshen_primary(primary.address)
+        if primary := member.upstream.primary:
+            await self._refresh_primary_report(primary.address)
         sample = None if member.postmaster.is_frozen else await member.observer.refresh()
         if not sample:
             member.observer.read_control()
             return self._build(None)
         if self._shared and self._shared[0] is sample:
             return self._shared[1]
-        await self._watch.read_settings(sample)
-        if sample.taken_at - self._sized_at > _SIZE_SECONDS or not member.size_bytes:
-            await self._freshen_size()
+        await self._config.until_read(sample, _SETTINGS_WAIT_SECONDS)
+        await member.size.refresh(self._tasks)
         self._shared = sample, self._build(sample)
         return self._shared[1]
 
-    async def _freshen_primary(self, address: str) -> None:
+    async def _refresh_primary_report(self, address: str) -> None:
         """Lag is measured from the primary's position, which a replica that does not stream cannot know itself."""
         member, now = self._member, clock.now()
-        allowed = _NEWS_SECONDS if member.observer.is_streaming else _UNSTREAMED_NEWS_SECONDS
-        if now - member.primary_heard_at > allowed:
+        allowed = _REPORT_SECONDS if member.observer.is_streaming else _UNSTREAMED_REPORT_SECONDS
+        if now - member.upstream.primary_heard_at > allowed:
             if not self._refreshing or self._refreshing.done():
-                self._refreshing, self._refreshed_at = self._background.start(self._ask([address])), now
-            if (left := self._refreshed_at + _NEWS_WAIT_SECONDS - now) > 0:
+                self._refreshing, self._refreshed_at = self._tasks.start(self._ask([address])), now
+            if (left := self._refreshed_at + _REPORT_WAIT_SECONDS - now) > 0:
                 await asyncio.wait([self._refreshing], timeout=left)
 
-    async def _freshen_size(self) -> None:
-        if not self._sizing or self._sizing.done():
-            self._sized_at = clock.now()
-            self._sizing = self._background.start(self._measure_size())
-        if (left := self._sized_at + _SIZE_WAIT_SECONDS - clock.now()) > 0 and not self._member.size_bytes:
-            await asyncio.wait([self._sizing], timeout=left)
-
-    async def _measure_size(self) -> None:
-        with suppress(SqlError):
-            self._member.size_bytes = await self._member.database.size_bytes()
-
-    def _build(self, sample: Sample | None) -> Look:
+    def _build(self, sample: Sample | None) -> Snapshot:
         member = self._member
         settings, observer = member.settings, member.observer
         archive = member.archive.status()
-        is_shut_out = not sample and observer.serves_others and member.postmaster.is_ready
-        is_primary = sample.is_primary if sample else is_shut_out and member.started_as is Role.PRIMARY
-        phase, reason = self._phase(sample, is_shut_out, archive.wal_volume_free_bytes)
+        refuses_only_the_agent = not sample and observer.serves_others and member.postmaster.is_ready
+        is_primary = (
+            sample.is_primary if sample else refuses_only_the_agent and member.server.started_as is Role.PRIMARY
+        )
+        phase, reason = self._phase(sample, refuses_only_the_agent, archive.wal_volume_free_bytes)
         serving = Serving(
-            trouble=None if (sample or is_shut_out) and phase in _SERVING_PHASES else reason or phase,
+            trouble=None if (sample or refuses_only_the_agent) and phase in _SERVING_PHASES else reason or phase,
             is_primary=is_primary,
-            has_caught_up=member.has_caught_up or (sample is not None and self._watch.note_catching_up(sample)),
-            seconds_cut_off=self._watch.seconds_cut_off,
+            has_caught_up=self._health.has_caught_up(sample),
+            seconds_cut_off=self._health.seconds_cut_off,
             lag_bytes=self._lag(sample),
-            yet_to_call=member.guidance.yet_to_call,
-            is_receiver_stalled=self._watch.progress.is_receiver_stalled,
+            yet_to_call=member.upstream.yet_to_call,
+            is_receiver_stalled=self._health.progress.is_receiver_stalled,
         )
         not_ready = why_not_ready(serving, settings.ready_max_lag)
         reason = reason or (self._concern(sample) if sample else None) or not_ready
-        is_masked = phase in DOWN_ON_PURPOSE and not sample and not is_shut_out
-        silence = (
+        is_masked = phase in DOWN_ON_PURPOSE and not sample and not refuses_only_the_agent
+        no_answer = (
             (observer.error or "PostgreSQL does not answer") if member.postmaster.is_alive else "PostgreSQL is down"
         )
-        masked_error = str(silence) if is_masked else ""
+        masked_error = str(no_answer) if is_masked else ""
         fields = self._constants | {
             "phase": phase,
             "reason": reason and redact(reason),
             "warnings": member.warnings.current(),
-            "progress": member.archive.progress if member.progress is None else member.progress,
+            "progress": member.archive.progress if member.activity.progress is None else member.activity.progress,
             "intended_role": member.intent.role,
             "upstream": member.intent.upstream,
             "lag_bytes": serving.lag_bytes,
             "system_id": observer.system_id or "",
             "is_primary": is_primary,
             "timeline": observer.timeline,
-            "pending_restart": bool(member.pending_restart),
-            "pending_restart_for_decrease": any(member.pending_restart.values()),
-            "pending_restart_settings": list(member.pending_restart),
-            "pending_agent_restart": member.pending_agent_restart,
+            "pending_restart": bool(self._config.pending_restart),
+            "pending_restart_for_decrease": any(self._config.pending_restart.values()),
+            "pending_restart_settings": list(self._config.pending_restart),
+            "pending_agent_restart": member.live.pending_agent_restart,
             "settings_error": member.live.error and redact(member.live.error),
             "is_pg_rewind_running": phase is Phase.REWINDING,
             "might_be_unavailable": phase in DOWN_ON_PURPOSE,
@@ -162,20 +150,22 @@ class StatusMaker:
             "last_failed_wal_time": archive.last_failed_time or NEVER,
             "ready_wal_files": archive.pending_segments,
             "wal_volume_free_bytes": archive.wal_volume_free_bytes,
-            "total_instance_size": format_size(member.size_bytes) if member.size_bytes else "",
+            "total_instance_size": format_size(member.size.bytes) if member.size.bytes else "",
             "is_pod_ready": not_ready is None,
         }
-        return Look(Status.model_validate(fields | _positions(sample)), serving, sample is not None or is_shut_out)
+        return Snapshot(
+            Status.model_validate(fields | _positions(sample)), serving, sample is not None or refuses_only_the_agent
+        )
 
-    def _phase(self, sample: Sample | None, is_shut_out: bool, free_bytes: int | None) -> tuple[Phase, str | None]:
+    def _phase(
+        self, sample: Sample | None, refuses_only_the_agent: bool, free_bytes: int | None
+    ) -> tuple[Phase, str | None]:
         member = self._member
-        if sample:
-            self._watch.note_ready()
         phase, reason = member.describe()
         if phase is not Phase.RUNNING:
             return phase, reason
         error = None if sample else member.observer.error
-        if is_shut_out:
+        if refuses_only_the_agent:
             return (
                 phase,
                 _NO_SLOT if member.observer.is_out_of_connections else f"PostgreSQL refuses the agent: {error}",
@@ -188,9 +178,9 @@ class StatusMaker:
             return Phase.FAILED, f"PostgreSQL refuses the agent: {error}"
         if not sample:
             return Phase.UNRESPONSIVE, str(error or "PostgreSQL does not answer")
-        if (stall := self._watch.progress.stall) and stall.is_hang:
+        if (stall := self._health.progress.stall) and stall.is_hang:
             return Phase.UNRESPONSIVE, stall.reason
-        if self._watch.refuses_connections:
+        if self._health.refuses_connections:
             return Phase.UNRESPONSIVE, "the postmaster takes no new connection"
         if free_bytes is not None and free_bytes < member.observer.segment_size:
             return Phase.DISK_FULL, "the data volume has no room for another WAL segment; grow it, or mend the archive"
@@ -199,22 +189,22 @@ class StatusMaker:
     def _concern(self, sample: Sample) -> str | None:
         member = self._member
         if sample.is_primary:
-            wanted = member.guidance.synchronous_replicas
+            wanted = member.sync_standbys.number
             confirming = sum(sender["syncState"] in ("sync", "quorum") for sender in sample.senders)
             if confirming < wanted:
                 return f"commits wait: {confirming} of the {wanted} synchronous replicas they need are streaming"
-        elif not sample.is_streaming and member.guidance.waiting:
-            return member.guidance.waiting[1]
-        stall = self._watch.progress.stall
+        elif not sample.is_streaming and (waiting := member.waiting):
+            return waiting[1]
+        stall = self._health.progress.stall
         return stall.reason if stall else _NO_SLOT if sample.is_out_of_connections else None
 
     def _lag(self, sample: Sample | None) -> int | None:
         member = self._member
-        if not sample or sample.is_primary or not (primary := member.primary_report):
+        if not sample or sample.is_primary or not (primary := member.upstream.primary_report):
             return None
-        is_direct = sample.is_streaming and member.guidance.upstream == member.guidance.primary
-        silence = sample.taken_at - member.primary_heard_at
-        if min(silence, sample.seconds_since_message if is_direct else silence) > _LAG_IS_KNOWN_SECONDS:
+        is_direct = sample.is_streaming and member.upstream.source == member.upstream.primary
+        no_answer = sample.taken_at - member.upstream.primary_heard_at
+        if min(no_answer, sample.seconds_since_message if is_direct else no_answer) > _LAG_IS_KNOWN_SECONDS:
             return None
         if member.observer.timeline != primary.timeline and sample.replayed >= primary.position:
             return None
@@ -234,7 +224,7 @@ class StatusMaker:
             "executable_hash": _hash_of_source(),
             "instance_manager_version": agent.__version__,
             "instance_arch": _ARCHITECTURES.get(platform.machine(), platform.machine()),
-            "session_id": self._member.session,
+            "session_id": self._member.run_id,
         }
 
 

@@ -1,4 +1,4 @@
-"""Answers each route of the table."""
+"""PeerHandlers each route of the table."""
 
 import asyncio
 import hmac
@@ -15,17 +15,17 @@ from pydantic import BaseModel, ValidationError
 from agent.api.listener import REQUEST_SECONDS, error_body
 from agent.api.routes import ROUTES, Route
 from agent.client import CLUSTER_HEADER, MEMBER_HEADER
-from agent.cluster.answers import Answers
-from agent.cluster.commands import Commands
-from agent.cluster.context import Cluster
-from agent.cluster.operations import Run
-from agent.cluster.overview import describe_cluster
+from agent.cluster.operations.commands import Commands
+from agent.cluster.operations.runner import OperationRun, OperationRunner
+from agent.cluster.peers.handlers import PeerHandlers
+from agent.member.member import Member
 from agent.settings.values import parse_duration, parse_size
+from agent.status import StatusBuilder
 from agent.system import clock
 from agent.system.log import redact
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import Request, State
-from agent.wire.status import ProbeReply
+from agent.wire.status import ClusterReply, ProbeReply
 from probes.kubelet import why_not_primary, why_not_ready, why_not_replica
 
 _LARGEST_BODY = 64 << 10
@@ -47,12 +47,24 @@ class Metrics(Protocol):
 
 
 class Api:
-    def __init__(self, cluster: Cluster, commands: Commands, answers: Answers, metrics: Metrics) -> None:
-        self._cluster = cluster
+    def __init__(
+        self,
+        member: Member,
+        status: StatusBuilder,
+        describe_cluster: Callable[[], Awaitable[ClusterReply]],
+        operations: OperationRunner,
+        commands: Commands,
+        peer_handlers: PeerHandlers,
+        metrics: Metrics,
+    ) -> None:
+        self._member = member
+        self._status = status
+        self._describe_cluster = describe_cluster
+        self._operations = operations
         self._commands = commands
-        self._answers = answers
+        self._peer_handlers = peer_handlers
         self._metrics = metrics
-        self._settings = settings = cluster.member.settings
+        self._settings = settings = member.settings
         # By these a caller tells the agent's own answer from one that a proxy made up.
         self.headers = {
             "Content-Type": "application/json",
@@ -101,12 +113,12 @@ class Api:
         body = await _read_body(request, route.request)
         if isinstance(body, Request):
             return await self._operate(request, route, body)
-        return self._model(await getattr(self._answers, route.name)(body))
+        return self._model(await getattr(self._peer_handlers, route.name)(body))
 
     def _authorize(self, request: web.BaseRequest, route: Route) -> None:
         if request.headers.get(CLUSTER_HEADER, self._settings.cluster) != self._settings.cluster:
             raise Refusal(Code.WRONG_CLUSTER, f"this member is of cluster {self._settings.cluster}; check the address")
-        secrets = self._cluster.member.secrets
+        secrets = self._member.secrets
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         # Members see a rotated token at different moments. Callers get no such grace.
         valid = (secrets.read("token"), secrets.former("token") if route.is_between_members else None)
@@ -134,10 +146,10 @@ class Api:
         await run.changed.until(lambda: run.is_accepted or run.is_over, None)
         await run.changed.until(lambda: run.is_over, max(0, deadline - clock.now()))
         if key:
-            await self._cluster.operations.flush()
+            await self._operations.flush()
         return self._outcome(run)
 
-    def _outcome(self, run: Run) -> web.Response:
+    def _outcome(self, run: OperationRun) -> web.Response:
         operation = run.operation
         if run.is_refusal and operation.error:
             raise Refusal(Code(operation.error.code), operation.error.message)
@@ -149,42 +161,42 @@ class Api:
         return response
 
     async def _get_status(self, _: web.BaseRequest) -> web.Response:
-        look = await self._cluster.status.look()
-        return self._reply(look.json, look.http_status)
+        snapshot = await self._status.snapshot()
+        return self._reply(snapshot.json, snapshot.http_status)
 
     async def _get_archive(self, _: web.BaseRequest) -> web.Response:
-        return self._model(await self._cluster.member.archive.fresh_status())
+        return self._model(await self._member.archive.fresh_status())
 
     async def _get_backups(self, _: web.BaseRequest) -> web.Response:
-        return self._model(await self._cluster.member.archive.backups())
+        return self._model(await self._member.archive.backups())
 
     async def _get_cluster(self, _: web.BaseRequest) -> web.Response:
-        return self._model(await describe_cluster(self._cluster))
+        return self._model(await self._describe_cluster())
 
     async def _get_alive(self, _: web.BaseRequest) -> web.Response:
         return self._reply(_YES)
 
     async def _get_ready(self, _: web.BaseRequest) -> web.Response:
-        look = await self._cluster.status.look()
-        return self._verdict(why_not_ready(look.serving, self._settings.ready_max_lag))
+        snapshot = await self._status.snapshot()
+        return self._verdict(why_not_ready(snapshot.serving, self._settings.ready_max_lag))
 
     async def _get_primary(self, _: web.BaseRequest) -> web.Response:
-        return self._verdict(why_not_primary((await self._cluster.status.look()).serving))
+        return self._verdict(why_not_primary((await self._status.snapshot()).serving))
 
     async def _get_replica(self, request: web.BaseRequest) -> web.Response:
         lag = _parameter(request, "lag", parse_size, None)
-        look = await self._cluster.status.look()
-        return self._verdict(why_not_replica(look.serving, self._settings.ready_max_lag, lag))
+        snapshot = await self._status.snapshot()
+        return self._verdict(why_not_replica(snapshot.serving, self._settings.ready_max_lag, lag))
 
     async def _get_metrics(self, _: web.BaseRequest) -> web.Response:
         return web.Response(body=await self._metrics.render(), headers=self.headers | {"Content-Type": _METRICS_TYPE})
 
     async def _get_operations(self, _: web.BaseRequest) -> web.Response:
-        recent = self._cluster.operations.recent()
+        recent = self._operations.recent()
         return self._reply(orjson.dumps([operation.model_dump(mode="json") for operation in recent]))
 
     async def _get_operation(self, request: web.BaseRequest) -> web.Response:
-        if not (run := self._cluster.operations.find(request.path.removeprefix(_OPERATIONS))):
+        if not (run := self._operations.find(request.path.removeprefix(_OPERATIONS))):
             raise Refusal(Code.NOT_FOUND, "this member has no such operation; ask the one that was called")
         return self._model(run.operation)
 

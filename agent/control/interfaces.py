@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Protocol
 from pydantic import BaseModel
 
 from agent.client import Reply
+from agent.rules.control import ListedMember as ListedMember
 from agent.system.waiting import Notifier
 from agent.wire.errors import OperationalError
 from agent.wire.status import Role
@@ -19,7 +20,7 @@ class StoreError(OperationalError):
 @dataclass(frozen=True)
 class StoredLease:
     version: str
-    """Changes with every write. Where it is a number, it rises."""
+    """Changes with every write that changes anything. Where it is a number, it rises."""
     holder: str | None
     duration: float | None
     record: str | None
@@ -54,15 +55,6 @@ class LeaseStore(Protocol):
         on_error: Callable[[StoreError], None],
     ) -> NoReturn:
         """Reports the Lease at each connection and each change, with the store's revision. It may lag behind `get`."""
-
-
-@dataclass(frozen=True)
-class ListedMember:
-    address: str | None
-    """None until its agent has published one."""
-    role: str | None
-    """The label that Services route by."""
-    is_terminating: bool
 
 
 class Discovery(Protocol):

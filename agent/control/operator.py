@@ -1,4 +1,4 @@
-"""The operator's URL as a control plane."""
+"""Asks an operator's URL who the primary and the members are."""
 
 from pydantic import Field, ValidationError
 
@@ -12,7 +12,7 @@ from agent.wire.operations import Address
 _CALL_SECONDS = 5
 
 
-class OperatorsWord(Model):
+class OperatorAnswer(Model):
     primary: Address | None
     members: tuple[Address, ...] = ()
     system_id: str | int | None = Field(None, alias="systemID")
@@ -20,7 +20,7 @@ class OperatorsWord(Model):
 
 async def ask_operator(
     network: Network, settings: Settings, secrets: Secrets, system_id: str | None, timeline: int
-) -> OperatorsWord:
+) -> OperatorAnswer:
     question = {
         "cluster": settings.cluster,
         "name": settings.name,
@@ -31,7 +31,7 @@ async def ask_operator(
     token = secrets.read("control_plane_token")
     reply = await network.post_to_url(settings.control_plane, question, token=token, timeout=_CALL_SECONDS)
     try:
-        return OperatorsWord.model_validate(reply.body)
+        return OperatorAnswer.model_validate(reply.body)
     except ValidationError as error:
         first = error.errors()[0]
         raise OperationalError(

@@ -7,7 +7,7 @@ from pathlib import Path
 from agent.archive.restore.subscriptions import disabled_by_restore, forget_disabled
 from agent.archive.wal.standby_retention import SLOT as ARCHIVE_SLOT
 from agent.host.database import LocalDatabase
-from agent.member.state import Member
+from agent.member.member import Member
 from agent.postgres import foreign_files, locations, tablespaces
 from agent.postgres.layout import Layout
 from agent.rules.replication import SLOT_PREFIX
@@ -59,10 +59,9 @@ class Inspection:
             await asyncio.sleep(_SECOND_LOOK_SECONDS)
             problem = await asyncio.to_thread(tablespaces.problem, self._layout.pgdata)
         self._lost_tablespace = problem
-        if problem and member.started_as is Role.REPLICA:
+        if problem and member.server.started_as is Role.REPLICA:
             # It must not be chosen as the primary. The start is then refused, with the reason.
-            member.wants_restart = True
-            member.changed.notify()
+            member.server.request_restart()
 
     def _look_at_disk(self) -> None:
         layout = self._layout

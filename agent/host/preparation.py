@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from agent.api.listener import open_sockets
 from agent.control.kubernetes.api import KubernetesApi
 from agent.host.data_directory import StateDirectory
-from agent.member.state import stored_intent
+from agent.member.intent_store import IntentStore
 from agent.postgres import access, locations, script_links, wal_move
 from agent.postgres.control_file import read_control_file
 from agent.postgres.data_directory import major_version
@@ -25,6 +25,7 @@ from agent.system.lock import lock_directory
 from agent.system.log import keep_out_of_logs
 from agent.system.processes import server_processes
 from agent.system.tls import Certificates
+from agent.system.waiting import Notifier
 from agent.wire.errors import ConfigError, OperationalError
 
 # libpq would obey these in the agent's own connections, and in those of the programs it runs.
@@ -66,7 +67,7 @@ def check(source: Source, settings: Settings) -> Checked:
     check_files(settings)
     layout = Layout.of(settings)
     try:
-        is_being_rewound = layout.state.is_dir() and stored_intent(StateDirectory(layout)).value.is_rewinding
+        is_being_rewound = layout.state.is_dir() and IntentStore(StateDirectory(layout), Notifier()).value.is_rewinding
         # First, since another version's control file may not be readable.
         programs = find_programs(settings.bindir, major_version(layout.pgdata))
         check_place(settings, layout, is_being_rewound=is_being_rewound)
@@ -118,7 +119,7 @@ def occupy(checked: Checked) -> int:
                 account.own_tree(location)
     script_links.remove_links(layout)
     wal_move.relink_remounted(layout)
-    control, intent = read_control_file(layout.pgdata), stored_intent(StateDirectory(layout)).value
+    control, intent = read_control_file(layout.pgdata), IntentStore(StateDirectory(layout), Notifier()).value
     has_run_it = control is not None and bool(intent.volume) and intent.system_id in (None, control.system_id)
     access.settle_closing_rule(layout, has_run_this_data=has_run_it)
     shutil.rmtree(layout.run, ignore_errors=True)

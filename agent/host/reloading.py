@@ -13,7 +13,7 @@ from agent.app import Agent
 from agent.archive.service import Archive
 from agent.host.database import LocalDatabase
 from agent.host.installation import Installation
-from agent.member.live_settings import user_config
+from agent.member.config.live_settings import user_config
 from agent.postgres.conf_text import assignments
 from agent.postgres.config import UserConfig
 from agent.postgres.layout import Layout
@@ -73,8 +73,8 @@ class Reloader:
         source: Source,
     ) -> None:
         self._member = member = core.member
-        self._watch = core.watch
-        self._on_reloaded = core.upkeep.task.wake
+        self._config = core.config
+        self._on_reloaded = core.maintenance.task.wake
         self._local = local
         self._database = database
         self._archive = archive
@@ -117,7 +117,7 @@ class Reloader:
     async def reload(self) -> dict[str, list[str]]:
         """What was applied since the last time anyone asked, and what still waits."""
         await self._reload()
-        pending = self._member.pending_restart
+        pending = self._config.pending_restart
         applied, self._unreported = sorted(self._unreported - pending.keys()), set()
         return {"applied": applied, "pendingRestart": list(pending), "pendingAgentRestart": self._not_live()}
 
@@ -139,7 +139,7 @@ class Reloader:
                 # The edit was neither applied nor refused, so it must count as unseen.
                 self._contents = None
                 raise
-            member.live.reloads += 1
+            member.live.note_reload()
             changed = _differences(before, member.live.config)
             changed |= {key for key, _ in self._archive.backup_settings().items() - backups_before.items()}
             self._unreported |= changed
@@ -169,7 +169,7 @@ class Reloader:
         settings = await asyncio.to_thread(self._source.load)
         member.secrets.adopt(settings)
         self._settings = settings
-        self._member.pending_agent_restart = self._not_live()
+        member.live.note_pending_agent_restart(self._not_live())
         config = user_config(settings)
         if config.parameters != member.live.config.parameters:
             await check_parameters(config.parameters, self._local.layout, self._local.programs, self._local.children)
@@ -197,13 +197,10 @@ class Reloader:
     async def _check_hba(self, config: UserConfig) -> None:
         """PostgreSQL judges only the file in its place. It does not use that file until it is told to reload."""
         member = self._member
-        good, member.live.config = member.live.config, UserConfig(member.live.config.parameters, config.pg_hba)
-        try:
-            member.render()
+        with member.live.trying(UserConfig(member.live.config.parameters, config.pg_hba)):
+            self._config.write()
             lines = self._local.config.hba_file.read_text(errors="replace").split("\n")
             errors = await self._database.quick_query(_HBA_ERRORS)
-        finally:
-            member.live.config = good
         for row in errors:
             line = hide_credentials(lines[row["line_number"] - 1])[:1000]
             raise ConfigError(f"pg_hba has the line {line!r}: {row['error']}; correct or remove it")
@@ -211,7 +208,7 @@ class Reloader:
     async def _signal_server(self) -> None:
         member = self._member
         before = await member.observer.refresh()
-        member.render()
+        self._config.write()
         member.postmaster.reload()
 
         async def has_reloaded() -> bool:
@@ -219,7 +216,7 @@ class Reloader:
             if sample and before and sample.configured_at == before.configured_at:
                 return False
             if sample:
-                await self._watch.read_settings(sample)
+                await self._config.read_loaded(sample)
             return True
 
         await poll(has_reloaded, 5)

@@ -1,7 +1,5 @@
 """What the data directory and the running server are, as last seen."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from agent.member.interfaces import Database, DataDirectory, Postmaster
@@ -10,45 +8,36 @@ from agent.postgres.sample import Sample
 from agent.postgres.session import TOO_MANY_CONNECTIONS, SqlError
 from agent.postgres.timelines import History
 from agent.postgres.wal_end import WalEnd
+from agent.rules.data import WalPosition
 from agent.system import clock
+from agent.system.waiting import Notifier
 
-# Its role may not log in, or finds no database to use.
+# The SQLSTATEs that say that the agent's role may not log in, or finds no database to use.
 _NOT_ADMITTED = ("28000", "3D000", "42501", "55000")
 _DEFAULT_SEGMENT_SIZE = 16 << 20
 # A record that was received in part is never replayed; this long without progress tells that from a slow replay.
 _TORN_RECORD_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class WalPosition:
-    """How far the data has come."""
-
-    history: History
-    replayed: int
-    position: int
-
-
 class PostgresObserver:
-    def __init__(
-        self, data: DataDirectory, postmaster: Postmaster, database: Database, ring: Callable[[], None]
-    ) -> None:
+    def __init__(self, data: DataDirectory, postmaster: Postmaster, database: Database, changed: Notifier) -> None:
         self._data = data
         self._postmaster = postmaster
         self._database = database
-        self._ring = ring
+        self._changed = changed
         self._history = History(0)
-        self._seen_place: WalPosition | None = None
-        self._end_of_wal: object = None
+        self._last_position: WalPosition | None = None
+        self._idle_at: object = None
         self.control: ControlFile | None = None
         """Read again whenever a step ends, and by `read_control`."""
         self.sample: Sample | None = None
-        """None unless the last look succeeded."""
+        """None unless the last refresh succeeded."""
         self.error: SqlError | None = None
-        self.moved_at = clock.now()
+        self.replay_moved_at = clock.now()
         """When replay last advanced."""
         self.streamed_at = 0.0
         self.was_primary = False
-        """As last answered. Unlike `is_primary`, it outlasts a look that timed out."""
+        """As last answered. Unlike `is_primary`, it outlasts a query that timed out."""
         self.senders: list[dict[str, Any]] = []
         self.wal_end: WalEnd | None = None
         """As found on disk, until the server adds to it."""
@@ -57,9 +46,11 @@ class PostgresObserver:
         self.can_tell_wal_end = True
         self.has_no_receiver = False
         """As of the last `has_replayed_everything`: it has no WAL receiver, and will start none."""
-        self.killed_receiver = 0
+        self._killed_receiver = 0
         """A WAL receiver that was sent SIGKILL. It lingers while it waits for a stalled disk, but never runs again."""
         self._wal_end_found_for: ControlFile | None = None
+        self.data_generation = 0
+        """Rises whenever the data is replaced or rewound."""
         self.read_control()
 
     @property
@@ -98,17 +89,34 @@ class PostgresObserver:
     def forget_server(self) -> None:
         self._database.close()
         self.sample = self.error = None
-        self.has_no_receiver, self.killed_receiver = False, 0
+        self.has_no_receiver, self._killed_receiver = False, 0
         self.was_primary = False
-        self.moved_at = clock.now()
+        self.replay_moved_at = clock.now()
         self.forget_wal_end()
 
     def forget_data(self) -> None:
-        self._seen_place = self.written = None
+        self.data_generation += 1
+        self._last_position = self.written = None
         self._history = History(0)
         self.forget_wal_end()
 
+    def discard_wal_end(self) -> None:
+        """The running server may add to the WAL from here on."""
+        self.wal_end = None
+
+    @property
+    def is_wal_reset(self) -> bool:
+        return self.wal_end is not None and self.wal_end.is_reset
+
+    def kill_receiver(self, pid: int) -> None:
+        self._postmaster.kill_process(pid)
+        self._killed_receiver = pid
+
+    def live_receivers(self) -> list[int]:
+        return [pid for pid in self._postmaster.wal_receivers() if pid != self._killed_receiver]
+
     def forget_wal_end(self) -> None:
+        """The reconciler then finds it again."""
         self.wal_end = self._wal_end_found_for = None
         self.read_control()
 
@@ -121,9 +129,9 @@ class PostgresObserver:
         self.wal_end, self._wal_end_found_for, self.can_tell_wal_end = end, control, end is not None
         if not end:
             return
-        found, seen = (end.history.timeline, end.position), self._seen_place
+        found, seen = (end.history.timeline, end.position), self._last_position
         if seen and (seen.history.timeline, seen.replayed) > found:
-            self._seen_place = None
+            self._last_position = None
         if self.written and self.written[0] == found[0]:
             self.written = max(self.written, found)
 
@@ -140,26 +148,26 @@ class PostgresObserver:
     async def refresh(self) -> Sample | None:
         """A sample taken after the call; None if the server is down or does not answer."""
         before = self.sample
-        child = self._postmaster.process
+        process = self._postmaster.process
         try:
             sample = await self._database.sample() if self._postmaster.is_ready else None
             self.error = None
         except SqlError as error:
             sample, self.error = None, error
-        if self._postmaster.process is not child or self._postmaster.is_stopping:
+        if self._postmaster.process is not process or self._postmaster.is_stopping:
             sample = None
         if sample is not self.sample:
             self.sample = sample
             if sample:
                 self._note(sample)
-            if _shape(sample) != _shape(before):
-                self._ring()
+            if _noteworthy(sample) != _noteworthy(before):
+                self._changed.notify()
         return sample
 
     def _note(self, sample: Sample) -> None:
-        last, self.senders, self.was_primary = self._seen_place, sample.senders, sample.is_primary
+        last, self.senders, self.was_primary = self._last_position, sample.senders, sample.is_primary
         if not last or last.replayed != sample.replayed:
-            self.moved_at = sample.taken_at
+            self.replay_moved_at = sample.taken_at
         if sample.is_streaming:
             self.streamed_at = sample.taken_at
         # A standby streams only once it has replayed all that it had.
@@ -168,11 +176,11 @@ class PostgresObserver:
         if sample.is_primary:
             self.written = sample.timeline, sample.replayed
         timeline = sample.timeline
-        if last and not timeline and (last.replayed, last.position) == (sample.replayed, sample.position):
+        if last and not timeline and (last.replayed, last.received) == (sample.replayed, sample.position):
             return
         if not timeline and (control := self.read_control()):
             timeline = self._data.timeline_at(control, sample.position)
-        self._seen_place = WalPosition(self._history_of(timeline), sample.replayed, sample.position)
+        self._last_position = WalPosition(self._history_of(timeline), sample.replayed, sample.position)
 
     def _history_of(self, timeline: int) -> History:
         if self._history.timeline != timeline or (timeline > 1 and not self._history.forks):
@@ -182,7 +190,7 @@ class PostgresObserver:
     @property
     def position(self) -> WalPosition | None:
         """Without a sample, the data has come at least this far."""
-        seen = self._seen_place
+        seen = self._last_position
         if (self.sample and self._postmaster.is_ready) or not (control := self.control):
             return seen if self.control else None
         end = max(control.min_recovery_point, control.checkpoint + 1)
@@ -195,7 +203,6 @@ class PostgresObserver:
         place = self.position
         return place.history.timeline if place else 0
 
-    @property
     def has_shut_down_as_primary(self) -> bool:
         control = self.read_control()
         return bool(control and control.state is ClusterState.SHUT_DOWN and not self._data.is_standby())
@@ -204,21 +211,28 @@ class PostgresObserver:
         """Whether a detached standby is at the end of its own WAL. Until then it may report far less than it has."""
         self.has_no_receiver = False
         try:
-            state = await self._database.replay_state(self.killed_receiver)
+            state = await self._database.replay_state(self._killed_receiver)
         except SqlError:
             return False
         sample = await self.refresh()
-        is_receiving = sample and sample.is_streaming and not self.killed_receiver
+        is_receiving = sample and sample.is_streaming and not self._killed_receiver
         self.has_no_receiver = bool(state.is_detached and sample and not sample.is_primary and not is_receiving)
-        if not sample or not self.has_no_receiver or self.killed_receiver:
+        if not sample or not self.has_no_receiver or self._killed_receiver:
             return False
         end = sample.configured_at, sample.replayed, sample.position
-        is_whole = sample.replayed == sample.position or sample.taken_at - self.moved_at > _TORN_RECORD_SECONDS
+        is_whole = sample.replayed == sample.position or sample.taken_at - self.replay_moved_at > _TORN_RECORD_SECONDS
         if state.is_idle and is_whole:
-            self._end_of_wal = end
-        # Replay wakes to look for more, and finding none changes nothing.
-        return end == self._end_of_wal
+            self._idle_at = end
+        # Idle replay wakes ten times a second to look for more WAL. It is still at its end if it has not moved.
+        return end == self._idle_at
 
 
-def _shape(sample: Sample | None) -> object:
-    return sample and (sample.is_primary, sample.is_streaming, sample.timeline, len(sample.senders))
+def _noteworthy(sample: Sample | None) -> object:
+    """The part of a sample whose change wakes the listeners. Positions move all the time, and do not."""
+    return sample and (
+        sample.is_primary,
+        sample.is_streaming,
+        sample.timeline,
+        len(sample.senders),
+        sample.configured_at,
+    )

@@ -1,58 +1,22 @@
-"""Judges the running server by whether its WAL moves, since a hung process still shows its last state.
-
-A stall is only reported. A hang is a stall that load cannot explain, and may cost a primary its role.
-"""
+"""Judges the running server by whether its WAL moves, since a hung process still shows its last state."""
 
 import logging
-from dataclasses import dataclass
 
-from agent.member.state import Member
+from agent.member.member import Member
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
+from agent.rules.failover import STALL_SECONDS, Stall, judge_primary
+from agent.rules.timings import LeaseTimings
 from agent.system import clock
 from agent.wire.lsn import parse_lsn
 
 log = logging.getLogger(__name__)
 _CHECK_SECONDS = 5
-_STALL_SECONDS = 10
 _REPLAY_STALL_SECONDS = 30
 _RECEIVER_RESTART_SECONDS = 30
-# However busy a disk is, it completes one write in this time.
-_LEAST_HANG_SECONDS = 30
-_LEASE_PERIODS_OF_A_HANG = 3
-_WRITER = "walwriter"
 
 
-@dataclass(frozen=True)
-class Stall:
-    reason: str
-    is_hang: bool = False
-
-
-def judge_primary(
-    stopped: list[str],
-    running_senders: int,
-    synchronous: int,
-    unflushed: float,
-    unconfirmed: float,
-    hang_seconds: float,
-) -> Stall | None:
-    """`stopped` are the kinds of process that a signal has stopped. The times are how long commits have waited for
-    the disk, and for replicas, with no byte of progress."""
-    if stopped:
-        is_hang = _WRITER in stopped or ("walsender" in stopped and running_senders < synchronous)
-        kinds = ", ".join(sorted(set(stopped)))
-        return Stall(f"a signal has stopped PostgreSQL's {kinds}; send SIGCONT, or run `pgpod restart`", is_hang)
-    if unflushed >= _STALL_SECONDS:
-        return Stall(
-            f"commits wait: no WAL was flushed for {unflushed:.0f}s; check the volume", unflushed >= hang_seconds
-        )
-    if unconfirmed >= _STALL_SECONDS:
-        return Stall(f"commits wait: no replica has confirmed any for {unconfirmed:.0f}s; see the replicas' status")
-    return None
-
-
-class _Standstill:
+class _StallTimer:
     """Times how long a position has stayed the same while it should have moved."""
 
     def __init__(self) -> None:
@@ -69,10 +33,10 @@ class ProgressMonitor:
     def __init__(self, member: Member) -> None:
         self._member = member
         duration = member.settings.lease_duration
-        self._hang_seconds = max(_LEAST_HANG_SECONDS, _LEASE_PERIODS_OF_A_HANG * duration)
+        self._hang_seconds = LeaseTimings(duration).hang
         self._check_seconds = min(_CHECK_SECONDS, duration / 2)
         self._checked_at = 0.0
-        self._flush, self._confirmation, self._receipt, self._replay, self._start = (_Standstill() for _ in range(5))
+        self._flush, self._confirmation, self._receipt, self._replay, self._start = (_StallTimer() for _ in range(5))
         self.stall: Stall | None = None
         self.hang_since: float | None = None
         self.is_receiver_stalled = False
@@ -87,7 +51,7 @@ class ProgressMonitor:
         """A long crash recovery is no hang: its processes keep running, or being woken by the disk."""
         member = self._member
         self.is_receiver_stalled = False
-        should_open = member.intent.wants_writes and member.has_consent and member.observer.control is not None
+        should_open = member.is_leading and member.observer.control is not None
         should_move = should_open and not member.is_disk_full and not member.observer.is_wal_end_due
         work = member.postmaster.recovery_work() if should_move else 0
         waited = self._start.seconds((member.postmaster.process, work), should_move=should_move)
@@ -112,7 +76,7 @@ class ProgressMonitor:
         activity = await member.database.activity()
         stopped = {pid: kind for pid, kind in activity.processes.items() if member.postmaster.is_process_stopped(pid)}
         senders = [sender for sender in sample.senders if sender["syncState"] in ("sync", "quorum")]
-        synchronous = member.guidance.synchronous_replicas
+        synchronous = member.sync_standbys.number
         flushed = sorted((parse_lsn(sender["flushLsn"] or "0/0") for sender in senders), reverse=True)
         is_confirmable = activity.waits_for_replicas and 0 < synchronous <= len(senders)
         return judge_primary(
@@ -126,10 +90,10 @@ class ProgressMonitor:
 
     async def _check_standby(self, sample: Sample) -> Stall | None:
         member = self._member
-        primary = member.primary_report
+        primary = member.upstream.primary_report
         is_behind = sample.is_streaming and primary is not None and primary.replayed > sample.position
         unreceived = self._receipt.seconds(sample.position, should_move=is_behind)
-        self.is_receiver_stalled = unreceived >= _STALL_SECONDS
+        self.is_receiver_stalled = unreceived >= STALL_SECONDS
         if unreceived >= _RECEIVER_RESTART_SECONDS:
             self._restart_receiver()
         if self.is_receiver_stalled:

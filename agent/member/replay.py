@@ -7,7 +7,7 @@ max_standby_streaming_delay is not enough, since replay reads no new settings wh
 import logging
 from contextlib import suppress
 
-from agent.member.state import Member
+from agent.member.member import Member
 from agent.postgres.session import SqlError
 
 log = logging.getLogger(__name__)
@@ -16,21 +16,18 @@ _KILL_RECEIVER_SECONDS = 2.5
 
 
 def end_wal_receiver(member: Member, seconds_detached: float) -> None:
-    """Replay ends the receiver only when it next needs WAL, and a receiver that waits for its disk heeds nothing."""
+    """Replay ends the receiver only when it next needs WAL, and a receiver that waits for its disk ignores SIGTERM."""
     if seconds_detached < _TERMINATE_RECEIVER_SECONDS:
         return
-    for pid in member.postmaster.wal_receivers():
-        if pid == member.observer.killed_receiver:
-            continue
+    for pid in member.observer.live_receivers():
         if seconds_detached < _KILL_RECEIVER_SECONDS:
             member.postmaster.terminate_process(pid)
         else:
             log.warning("killing the WAL receiver, which does not end and keeps another member from taking over")
-            member.postmaster.kill_process(pid)
-            member.observer.killed_receiver = pid
+            member.observer.kill_receiver(pid)
 
 
-async def free_replay(member: Member) -> None:
+async def unblock_replay(member: Member) -> None:
     sample = member.observer.sample
     if not sample or sample.is_primary:
         return

@@ -1,5 +1,10 @@
-"""What this member should be. It is on disk before anything acts on it, so a retry is the same as a first attempt."""
+"""What this member should be, and every way in which that can change.
 
+The intent is on disk before anything acts on it, so a retry after a crash is the same code as a first attempt. Each
+method that returns an `Intent` is a transition, which `IntentStore.apply` applies to the current value.
+"""
+
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import ConfigDict, Field
@@ -8,7 +13,8 @@ from agent.wire.base import Model
 from agent.wire.peer import Reservation
 from agent.wire.status import Role
 
-_LINEAGE_KEPT = 32
+_PROMOTION_IDS_KEPT = 32
+_REVOKED_HANDOVERS_KEPT = 32
 
 
 class Handover(Model):
@@ -34,12 +40,12 @@ class Intent(Model):
     """pg_rewind may have begun to write, and the data is worthless unless it finishes."""
     system_id: str | None = None
     volume: str = ""
-    """Tells this member from a namesake with another volume."""
+    """Tells this member from one of the same name with another volume."""
     reserved: Reservation = Field(default_factory=Reservation)
     led_timeline: int = 0
-    """The last timeline this data was the primary of."""
+    """The last timeline that this data was the primary of."""
     lineage: dict[int, str] = Field(default_factory=dict)
-    """A mark for each timeline. Two promotions from one position leave equal history files, but not equal marks."""
+    """The promotion ID of each timeline. Two promotions from one position leave equal history files, but not IDs."""
     revoked: tuple[str, ...] = ()
     """Handovers to this member that it must never obey."""
     took_over: str | None = None
@@ -51,20 +57,131 @@ class Intent(Model):
     has_stray_wal: bool = False
     """This data took writes apart from the cluster: it was promoted by hand, or is a copy that was run elsewhere."""
 
-    def replace(self, **changes: object) -> "Intent":
-        return self.model_copy(update=changes)
-
-    def following(self, upstream: str | None, chosen_on_timeline: int = 0) -> "Intent":
-        return self.replace(role=Role.REPLICA, upstream=upstream, chosen_on_timeline=chosen_on_timeline, handover=None)
-
-    def leading(self, timeline: int, name: str, mark: str) -> "Intent":
-        lineage = dict(sorted((self.lineage | {timeline: mark}).items())[-_LINEAGE_KEPT:])
-        reserved = max(self.reserved, Reservation(timeline=timeline, by=name), key=lambda held: held.timeline)
-        leading = self.replace(
-            role=Role.PRIMARY, upstream=None, led_timeline=timeline, lineage=lineage, reserved=reserved
-        )
-        return leading.replace(lost_wal=None, is_diverged=False, has_stray_wal=False)
-
     @property
     def wants_writes(self) -> bool:
         return self.role is Role.PRIMARY and not self.handover and not self.is_fenced
+
+    @property
+    def awaits_a_person(self) -> bool:
+        """It may hold the only copy of some commits, so it follows nobody."""
+        return self.is_diverged and not self.reinit
+
+    def _replace(self, **changes: object) -> "Intent":
+        return self.model_copy(update=changes)
+
+    # Roles
+
+    def following(self, upstream: str | None, chosen_on_timeline: int = 0) -> "Intent":
+        return self._replace(role=Role.REPLICA, upstream=upstream, chosen_on_timeline=chosen_on_timeline, handover=None)
+
+    def as_primary(self) -> "Intent":
+        """On the timeline that the data is on, or of a new cluster."""
+        return self._replace(role=Role.PRIMARY, upstream=None, handover=None)
+
+    def promoted(self, timeline: int, name: str, promotion_id: str, handover_id: str | None = None) -> "Intent":
+        return self._replace(
+            role=Role.PRIMARY,
+            upstream=None,
+            led_timeline=timeline,
+            lineage=dict(sorted((self.lineage | {timeline: promotion_id}).items())[-_PROMOTION_IDS_KEPT:]),
+            reserved=max(self.reserved, Reservation(timeline=timeline, by=name), key=lambda held: held.timeline),
+            took_over=handover_id or self.took_over,
+            lost_wal=None,
+            is_diverged=False,
+            has_stray_wal=False,
+        )
+
+    def promotion_undone(self, before: "Intent") -> "Intent":
+        """The disk refused the promotion's intent, so PostgreSQL was never told."""
+        replica = self.following(None)
+        return replica._replace(led_timeline=before.led_timeline, lineage=before.lineage, took_over=before.took_over)
+
+    def with_fence(self, is_fenced: bool) -> "Intent":
+        return self._replace(is_fenced=is_fenced)
+
+    # Votes and handovers
+
+    def voted_for(self, name: str, address: str, timeline: int) -> "Intent":
+        """A primary that votes becomes the candidate's replica."""
+        voter = self.following(address) if self.role is Role.PRIMARY else self
+        return voter.with_reservation(Reservation(timeline=timeline, by=name))
+
+    def with_reservation(self, reserved: Reservation) -> "Intent":
+        return self._replace(reserved=reserved)
+
+    def handing_over(self, handover: Handover, timeline: int) -> "Intent":
+        return self._replace(handover=handover, reserved=Reservation(timeline=timeline, by=handover.name))
+
+    def handover_recalled(self, own_name: str) -> "Intent":
+        """The candidate can no longer obey it, so its timeline number is unused."""
+        return self._replace(handover=None, reserved=Reservation(timeline=self.reserved.timeline - 1, by=own_name))
+
+    def handover_revoked(self, handover_id: str) -> "Intent":
+        """On the candidate. One that it has obeyed stays obeyed."""
+        if handover_id == self.took_over or handover_id in self.revoked:
+            return self
+        return self._replace(revoked=(*self.revoked[-_REVOKED_HANDOVERS_KEPT:], handover_id))
+
+    # What is known of the data
+
+    def matched_to_data(self, system_id: str | None, new_volume: str, *, is_restored_standby: bool) -> "Intent":
+        """At the agent's start. The role of earlier data says nothing about data that was put here by hand."""
+        is_other_data = system_id and self.system_id not in (None, system_id) and not self.reinit
+        if not self.volume or is_other_data:
+            return Intent(volume=new_volume, is_fenced=self.is_fenced)
+        if self.role is Role.PRIMARY and is_restored_standby:
+            return self.following(None)._replace(led_timeline=0)
+        return self
+
+    def for_restored_data(self, role: Role | None, upstream: str | None) -> "Intent":
+        return Intent(
+            role=role, upstream=upstream, volume=self.volume, reserved=self.reserved, is_fenced=self.is_fenced
+        )
+
+    def with_data_seen(self, system_id: str | None) -> "Intent":
+        """A recorded system ID is never overwritten. What was found wrong with data goes when the data does."""
+        if system_id:
+            return self if self.system_id or self.reinit else self._replace(system_id=system_id)
+        has_findings = self.is_diverged or self.has_stray_wal
+        return self._replace(is_diverged=False, has_stray_wal=False) if has_findings else self
+
+    def with_lineage_of(self, primary_lineage: Mapping[int, str], own_timeline: int) -> "Intent":
+        own = {timeline: known for timeline, known in self.lineage.items() if timeline == own_timeline}
+        return self._replace(lineage=own | dict(primary_lineage))
+
+    def with_lost_wal(self, until: tuple[int, int], own_timeline: int, *, is_stray: bool) -> "Intent":
+        """As a replica it can still share what it has, and be promoted by force."""
+        led_timeline = self.led_timeline or own_timeline
+        return self.following(None)._replace(led_timeline=led_timeline, lost_wal=until, has_stray_wal=is_stray)
+
+    def wal_regained(self) -> "Intent":
+        return self._replace(lost_wal=None)
+
+    def promoted_by_hand(self) -> "Intent":
+        return self._replace(has_stray_wal=True)
+
+    def diverged(self, timeline: int, promotion_id: str) -> "Intent":
+        """With an ID of its own for the timeline, this data is never rewound to another's, nor another's to it."""
+        return self._replace(is_diverged=True, lineage=self.lineage | {timeline: promotion_id})
+
+    # Replacing the data
+
+    def reinit_asked(self, primary: str, *, discards: bool) -> "Intent":
+        return self.following(primary)._replace(reinit="discard" if discards else "set_aside")
+
+    def reinit_withdrawn(self) -> "Intent":
+        return self._replace(reinit=None)
+
+    def data_set_aside(self) -> "Intent":
+        """Only a person's `reinit` lets the member join another cluster."""
+        system_id = None if self.reinit else self.system_id
+        return self._replace(reinit=None, is_rewinding=False, led_timeline=0, lineage={}, system_id=system_id)
+
+    def cloned(self, system_id: str | None, lineage: Mapping[int, str]) -> "Intent":
+        return self._replace(system_id=system_id, lineage=dict(lineage), led_timeline=0)
+
+    def rewinding(self, is_rewinding: bool) -> "Intent":
+        return self._replace(is_rewinding=is_rewinding)
+
+    def rewound(self, lineage: Mapping[int, str]) -> "Intent":
+        return self._replace(is_rewinding=False, lineage=dict(lineage), led_timeline=0)

@@ -2,7 +2,13 @@
 
 import hashlib
 import re
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from agent.rules import timings
+from agent.rules.intent import Intent
+from agent.wire.peer import KnownMember
+from agent.wire.status import Role
 
 SLOT_PREFIX = "pgpod_"
 
@@ -48,3 +54,74 @@ class ReplicationSettings:
     """`wal_retrieve_retry_interval` is a tenth of a second instead of one."""
     ignores_archive: bool = False
     ignores_apply_delay: bool = False
+
+
+@dataclass(frozen=True)
+class SyncStandbys:
+    """Who confirms a commit, if this member is or becomes the primary."""
+
+    number: int = 0
+    names: tuple[str, ...] = ()
+    last_in_force: int = field(default=0, compare=False)
+    """The number that the present or the last primary went by."""
+
+
+@dataclass(frozen=True)
+class Detachment:
+    """What a change of roles asks of this member's standby."""
+
+    is_detached: bool = False
+    """It has voted, and takes no WAL from its upstream or the archive."""
+    is_taking_over: bool = False
+    fetches_from: WalSource | None = None
+    """While detached, a candidate takes WAL from a voter that has more."""
+
+    def must_replay_everything(self, *, is_candidate: bool) -> bool:
+        """A member that is no candidate keeps its delay, its pause and its queries."""
+        return self.is_detached and (self.is_taking_over or is_candidate)
+
+
+def application_name(name: str, own_timeline: int, source: WalSource) -> str:
+    """A standby reports its own end as flushed, even past a fork, and would confirm commits that it never got.
+    So until it is on the primary's timeline, it streams under a name that does not count."""
+    return f"(older timeline) {name}" if source.is_synchronous and own_timeline < source.timeline else name
+
+
+def replication_settings(
+    name: str,
+    intent: Intent,
+    timeline: int,
+    upstream: WalSource | None,
+    detachment: Detachment,
+    sync: SyncStandbys,
+    *,
+    is_candidate: bool,
+    has_new_primary: bool,
+) -> ReplicationSettings:
+    # A standby carries the synchronous setting too, so that it is in force from the first commit after a promotion.
+    wanted = ReplicationSettings(sync.number, sync.names if sync.number else ())
+    if intent.role is not Role.REPLICA:
+        return wanted
+    is_detached = detachment.is_detached
+    if source := detachment.fetches_from if is_detached else None if intent.awaits_a_person else upstream:
+        wanted = replace(
+            wanted,
+            endpoints=source.endpoints,
+            ips=source.ips,
+            application_name=application_name(name, timeline, source),
+            slot="" if is_detached else slot_name(name),
+        )
+    return replace(
+        wanted,
+        retries_quickly=is_detached or has_new_primary,
+        # On a busy machine even a refusal from the archive takes so long that replay is never seen idle.
+        ignores_archive=is_detached,
+        ignores_apply_delay=detachment.must_replay_everything(is_candidate=is_candidate),
+    )
+
+
+def still_members(
+    remembered: Iterable[KnownMember], listed: Collection[str], seconds_unseen: Mapping[str, float]
+) -> list[KnownMember]:
+    """Those that keep their slots, and that a former primary must ask."""
+    return [m for m in remembered if m.address in listed or seconds_unseen[m.name] < timings.FORGET_MEMBER]

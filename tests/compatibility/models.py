@@ -2,21 +2,21 @@
 
 from agent.api.routes import ROUTES
 from agent.archive.wal.standby_retention import StoredArchiveState
-from agent.cluster.known import _Stored
-from agent.cluster.operations import _History
-from agent.control.lease import LeaseRecord
-from agent.member.live_settings import _Good
-from agent.member.upkeep import _Seen
+from agent.cluster.operations.runner import _History
+from agent.cluster.peers.known import _StoredMembers
+from agent.member.config.live_settings import _LastGood
+from agent.member.maintenance import _AppliedPasswords
 from agent.rules.intent import Intent
+from agent.rules.lease import LeaseRecord
 from agent.wire.archive import Backup
 from agent.wire.errors import ErrorReply
 
 MODELS = {
     "intent.json": Intent,
-    "members.json": _Stored,
+    "members.json": _StoredMembers,
     "operations.json": _History,
-    "settings.json": _Good,
-    "passwords.json": _Seen,
+    "settings.json": _LastGood,
+    "passwords.json": _AppliedPasswords,
     "archive.json": StoredArchiveState,
     "backup.json": Backup,
     "lease record": LeaseRecord,

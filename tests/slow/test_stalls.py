@@ -51,7 +51,7 @@ def test_a_member_that_restarts_keeps_the_promise_that_it_gave(cluster, namespac
 def test_a_contender_whose_write_got_no_reply_does_not_confirm_the_old_primary(cluster, namespace, network):
     members = cluster.plan_with_lease(namespace, 2, network, **SMALL)
     for member in members:
-        sabotage(member, "freeze-before agent.cluster.operations Run.step take the Lease")
+        sabotage(member, "freeze-before agent.cluster.operations.runner OperationRun.step take the Lease")
     a, b = cluster.launch(members)
     until(lambda: len(record(namespace)["members"]) == 2, "the Lease records both")
     network.isolate(a)

@@ -143,7 +143,7 @@ def test_old_crashes_do_not_turn_a_restart_into_a_failover(cluster, namespace, n
 
 def test_a_fence_outlasts_a_founding_that_fails(cluster, namespace, network):
     [a] = cluster.plan_with_lease(namespace, 1, network, **SMALL, PGPOD_LEASE_DURATION="8s")
-    sabotage(a, "freeze-before agent.cluster.tenure Tenure.open").start()
+    sabotage(a, "freeze-before agent.cluster.control.lease_holder LeaseHolder.acquire").start()
     until(lambda: is_stopped(a.process.pid), "it is about to take the Lease")
     network.cut_from_kubernetes(a, replies_only=True)
     a.send_signal(signal.SIGCONT)

@@ -137,7 +137,7 @@ def test_a_diverged_member_confirms_no_commit_before_it_is_rewound(cluster, netw
         is_waiting = "select count(*) from pg_stat_activity where wait_event = 'SyncRep'"
         until(lambda: b.value(is_waiting), "the commit waits")
         # Left to itself, such a standby connects, and reports as flushed a position that it has on another timeline.
-        sabotage(a, "skip agent.member.loop fork_passed").start()
+        sabotage(a, "skip agent.rules.data fork_passed").start()
         until(lambda: a.logs().count("forked off current database system") > 2, "it has streamed up to the fork")
         assert b.value(is_waiting)
 

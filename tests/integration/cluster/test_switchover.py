@@ -11,7 +11,7 @@ from tests.harness.checker import Checker
 from tests.harness.sabotage import restore, sabotage
 from tests.harness.waiting import until
 
-STEP = "agent.cluster.operations Run.step"
+STEP = "agent.cluster.operations.runner OperationRun.step"
 
 
 def pid_of(member, title):
@@ -61,11 +61,11 @@ def test_the_agent_is_killed_in_each_step_of_a_switchover(cluster):
     checker = Checker(cluster, members[0])
     for side, order, is_moved in [
         ("primary", f"die-before {STEP} catch up", False),
-        ("primary", "die-after agent.member.state Member.announce demoting", False),
+        ("primary", "die-after agent.member.activity Activity.announce demoting", False),
         ("primary", f"die-before {STEP} promote", False),
-        ("primary", "die-after agent.cluster.peers Peers.call /peer/v1/take-over", True),
+        ("primary", "die-after agent.cluster.peers.registry PeerRegistry.call /peer/v1/take-over", True),
         ("candidate", f"die-before {STEP} replay", False),
-        ("candidate", "die-after agent.cluster.answers assume_role", True),
+        ("candidate", "die-after agent.cluster.operations.promotion Promoter.assume_role", True),
         ("candidate", "die-after agent.postgres.postmaster Postmaster.promote", True),
     ]:
         primary = cluster.settle()

@@ -235,7 +235,7 @@ def test_a_deleted_lease_a_rotated_token_and_blank_volumes(cluster, namespace):
 def test_a_candidate_that_freezes_after_it_was_asked_cannot_take_over_late(cluster, namespace):
     members = cluster.plan_with_lease(namespace, 2, POSTGRES_INITDB_ARGS="--wal-segsize=1")
     for member in members:
-        sabotage(member, "freeze-before agent.cluster.operations Run.step take the Lease")
+        sabotage(member, "freeze-before agent.cluster.operations.runner OperationRun.step take the Lease")
     a, b = cluster.launch(members)
     checker = Checker(cluster, a)
     reply = a.post("/cluster/switchover")

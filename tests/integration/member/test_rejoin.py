@@ -93,11 +93,11 @@ def test_a_rewind_and_a_clone_need_no_connection_slot_and_no_right_of_public(clu
 def test_the_agent_is_killed_in_each_step_of_a_rewind(cluster, network):
     old, new = cluster.form(2, network, **SMALL_WAL)
     for order, is_cloned in [
-        ("die-after agent.member.server_steps stop", False),
+        ("die-after agent.member.steps.server ServerSteps.stop", False),
         ("die-after agent.host.rewind copy_durably", False),
         ("die-before agent.host.rewind run_pg_rewind", False),
         ("die-before agent.host.rewind show_progress", True),
-        ("die-after agent.member.rejoining rewind", False),
+        ("die-after agent.member.steps.data DataSteps.rewind", False),
     ]:
         diverge(cluster, network, old, new)
         (old.pgdata / "postgresql.auto.conf").write_text(f"own.note = '{order}'\n")

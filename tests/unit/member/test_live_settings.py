@@ -3,7 +3,7 @@
 import pytest
 
 from agent.host.data_directory import StateDirectory
-from agent.member.live_settings import LiveSettings
+from agent.member.config.live_settings import LiveSettings
 from agent.postgres.config import UserConfig
 from agent.postgres.layout import Layout
 from agent.settings.model import Settings

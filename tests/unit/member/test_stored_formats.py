@@ -2,15 +2,15 @@
 
 import pytest
 
-from agent.cluster.operations import Operations
-from agent.control.lease import LeaseRecord
+from agent.cluster.operations.runner import OperationRunner
 from agent.host.data_directory import StateDirectory
-from agent.member.live_settings import LiveSettings
-from agent.member.state import stored_intent
+from agent.member.config.live_settings import LiveSettings
+from agent.member.intent_store import IntentStore
 from agent.postgres.layout import Layout
+from agent.rules.lease import LeaseRecord
 from agent.settings.model import Settings
 from agent.system.account import Account
-from agent.system.waiting import TaskOwner
+from agent.system.waiting import Notifier, TaskOwner
 from agent.wire.errors import ConfigError
 
 INTENT_1 = """{"format":1,"role":"primary","upstream":null,"chosenOnTimeline":0,"isFenced":true,
@@ -35,7 +35,7 @@ def test_format_1_of_the_state_directory(layout):
     for name, text in {"intent": INTENT_1, "operations": OPERATIONS_1, "settings": SETTINGS_1}.items():
         (layout.state / f"{name}.json").write_text(text)
 
-    intent = stored_intent(StateDirectory(layout)).value
+    intent = IntentStore(StateDirectory(layout), Notifier()).value
     assert (intent.role, intent.is_fenced, intent.handover.address, intent.volume) == (
         "primary",
         True,
@@ -51,7 +51,9 @@ def test_format_1_of_the_state_directory(layout):
     assert (intent.revoked, intent.took_over) == (("5e.a",), "7c.a")
 
     operation = (
-        Operations(StateDirectory(layout), TaskOwner(), lambda: None, list).repeated("switchover", "{}", "k").operation
+        OperationRunner(StateDirectory(layout), TaskOwner(), lambda: None, list)
+        .repeated("switchover", "{}", "k")
+        .operation
     )
     assert (operation.id, operation.state, operation.error.code) == ("9f", "failed", "interrupted")
 
@@ -71,5 +73,5 @@ def test_format_1_of_the_lease():
 def test_a_later_format_or_a_damaged_file_is_refused_and_left_alone(layout, text, words):
     (layout.state / "intent.json").write_text(text)
     with pytest.raises(ConfigError, match=words):
-        stored_intent(StateDirectory(layout))
+        IntentStore(StateDirectory(layout), Notifier())
     assert (layout.state / "intent.json").read_text() == text

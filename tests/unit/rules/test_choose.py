@@ -5,11 +5,13 @@ from itertools import combinations, permutations, product
 
 import pytest
 
-from agent.cluster.choose import Terms, best_donor, check_completeness, check_witnesses, choose, next_timeline
-from agent.cluster.gossip import FORGET_SECONDS, still_members
-from agent.cluster.opening import superseded_by, unheard_claimants, why_not_found, why_not_reopen
-from agent.cluster.quorum import Quorum, Replication
-from agent.control.lease import LeaseRecord
+from agent.rules.divergence import superseded_by
+from agent.rules.lease import LeaseRecord
+from agent.rules.quorum import Quorum, ReplicationSample
+from agent.rules.replication import still_members
+from agent.rules.startup import unheard_claimants, why_not_bootstrap, why_not_reopen
+from agent.rules.successor import Terms, best_wal_source, check_completeness, check_witnesses, choose, next_timeline
+from agent.rules.timings import FORGET_MEMBER
 from agent.wire.errors import Refusal
 from agent.wire.peer import DataState, KnownMember, Reservation
 from agent.wire.status import Role
@@ -59,11 +61,14 @@ def test_a_timeline_number_that_anyone_may_have_used_is_not_used_again():
 
 def test_wal_is_fetched_only_along_a_history_that_can_be_followed():
     ahead, forked = replica("c", 300), replica("d", 120, **ON_TIMELINE_2)
-    assert best_donor(replica("b", 90), [ahead, forked]) is forked
-    assert best_donor(replica("b", 110), [ahead, forked]) is ahead
-    assert best_donor(replica("b", 90), [replica("c", 300, is_standby=False), replica("x", 300, system_id="8")]) is None
+    assert best_wal_source(replica("b", 90), [ahead, forked]) is forked
+    assert best_wal_source(replica("b", 110), [ahead, forked]) is ahead
+    assert (
+        best_wal_source(replica("b", 90), [replica("c", 300, is_standby=False), replica("x", 300, system_id="8")])
+        is None
+    )
     twin = replica("d", 200, lineage={2: "other"}, **ON_TIMELINE_2)
-    assert best_donor(replica("b", 120, lineage={2: "own"}, **ON_TIMELINE_2), [twin]) is None
+    assert best_wal_source(replica("b", 120, lineage={2: "own"}, **ON_TIMELINE_2), [twin]) is None
 
 
 @pytest.mark.parametrize(
@@ -74,9 +79,14 @@ def test_wal_is_fetched_only_along_a_history_that_can_be_followed():
         ([blank("a"), replica("c")], {}, Terms(), None),
         ([replica("c")], SILENT, Terms(), "primary_unreachable"),
         ([replica("c")], SILENT, Terms(force=True), None),
-        ([], SILENT, Terms(farewells={"a:8000": primary("a", is_final=True)}), None),
-        ([], SILENT, Terms(farewells={"a:8000": primary("a", 101, is_final=True)}), "behind"),
-        ([], SILENT | {"c:8000": "x"}, Terms(farewells={"a:8000": primary("a", is_final=True)}), "primary_unreachable"),
+        ([], SILENT, Terms(final_reports={"a:8000": primary("a", is_final=True)}), None),
+        ([], SILENT, Terms(final_reports={"a:8000": primary("a", 101, is_final=True)}), "behind"),
+        (
+            [],
+            SILENT | {"c:8000": "x"},
+            Terms(final_reports={"a:8000": primary("a", is_final=True)}),
+            "primary_unreachable",
+        ),
         ([replica("a", led_timeline=1, is_final=False)], {}, Terms(), "primary_unreachable"),
         (
             [replica("c", led_timeline=1, reserved=Reservation(timeline=2, by="a"))],
@@ -113,7 +123,7 @@ def test_under_any_quorum_no_successor_without_a_confirmed_commit_is_accepted():
         for quorum, holders, heard in product(range(1, count), subsets, subsets):
             if "a" in holders and len(holders) > quorum and "b" in heard:
                 me, *others = (replica(name, 200 if name in holders else 100) for name in ["b", *heard - {"b"}])
-                me = replica("b", (best_donor(me, others) or me).replayed)
+                me = replica("b", (best_wal_source(me, others) or me).replayed)
                 is_accepted = verdict(me, others, {}, lease(members=tuple(names), synchronous=quorum)) is None
                 assert is_accepted == ("a" in heard or len(heard) >= count - quorum)
                 assert not is_accepted or me.replayed == 200
@@ -128,21 +138,21 @@ def test_the_recorded_quorum_is_never_more_hopeful_than_the_commits(seed):
     wanted_quorum = chance.choice([1, 2])
     quorum, record = Quorum("a"), LeaseRecord(members=("a", "b", "c"))
     flushed, written, acknowledged = dict.fromkeys("bcde", 0), 10, 10
-    wanted, stored, voters = {"b", "c"}, record, quorum.voters(record)
+    wanted, stored, voters = {"b", "c"}, record, quorum.sync_standbys(record)
     for turn in range(120):
         is_calm = turn >= 110
         if not is_calm and chance.random() < 0.2:
             wanted ^= {chance.choice("bcde")}
         wanted |= {"d", "e"} if is_calm else set()
         roll = quorum.advance(
-            record, wanted, wanted_quorum, Replication(turn, written, flushed, (wanted_quorum, voters))
+            record, wanted, wanted_quorum, ReplicationSample(turn, written, flushed, (wanted_quorum, voters))
         )
         stored = record.replace(members=roll.members, synchronous=roll.synchronous)
         if is_calm or chance.random() < 0.8:
             record = stored
             quorum.note_recorded()
         if is_calm or chance.random() < 0.6:
-            voters = quorum.voters(record)
+            voters = quorum.sync_standbys(record)
         written += 0 if is_calm else 10
         for name in flushed:
             flushed[name] = written if is_calm else chance.choice([flushed[name], written])
@@ -153,16 +163,16 @@ def test_the_recorded_quorum_is_never_more_hopeful_than_the_commits(seed):
 
 
 def test_founding_needs_everyone_empty_and_no_cluster_on_record():
-    assert why_not_found(blank("a"), [blank("b")], {}) is None
-    assert why_not_found(blank("a"), [blank("b")], SILENT)
-    assert why_not_found(blank("a", system_id="7"), [], {})
+    assert why_not_bootstrap(blank("a"), [blank("b")], {}) is None
+    assert why_not_bootstrap(blank("a"), [blank("b")], SILENT)
+    assert why_not_bootstrap(blank("a", system_id="7"), [], {})
     for other in (
         replica("b"),
         blank("b", system_id="7"),
         blank("b", holding=DataState.UNUSABLE),
         blank("b", may_write=True),
     ):
-        assert why_not_found(blank("a"), [other], {})
+        assert why_not_bootstrap(blank("a"), [other], {})
 
 
 def test_a_former_primary_opens_beside_no_later_timeline_no_rival_and_no_silence():
@@ -189,5 +199,5 @@ def test_of_two_primaries_exactly_one_steps_down():
 
 def test_a_member_is_forgotten_only_when_off_the_list_and_long_unseen():
     known = [KnownMember(name=name, address=f"{name}:1", is_candidate=True) for name in "abc"]
-    unseen = {"a": FORGET_SECONDS, "b": FORGET_SECONDS - 1, "c": FORGET_SECONDS}
+    unseen = {"a": FORGET_MEMBER, "b": FORGET_MEMBER - 1, "c": FORGET_MEMBER}
     assert still_members(known, ["a:1"], unseen) == known[:2]

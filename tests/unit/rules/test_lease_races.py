@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from agent.cluster.promises import Promises, knows_of_another_primary
 from agent.control.kubernetes.api import ApiError
 from agent.control.kubernetes.leases import KubernetesLeaseStore
-from agent.control.lease import Lease, LeaseRecord, ObservedLease
-from agent.settings.model import Settings
+from agent.control.lease import Lease
+from agent.rules.lease import LeaseRecord, ObservedLease
+from agent.rules.timings import LeaseTimings
+from agent.rules.votes import Promises, knows_of_another_primary
 from agent.wire.peer import FailsafeRequest
 from tests.harness.reports import primary, replica
 
@@ -39,7 +40,7 @@ class Store:
 
 
 def lease_of(store, identity, lock_id="here"):
-    return Lease(KubernetesLeaseStore(store, "pgpod"), Settings(lease_duration="600s"), identity, lock_id, lambda: None)
+    return Lease(KubernetesLeaseStore(store, "pgpod"), LeaseTimings(600), identity, lock_id)
 
 
 def seen(version, **record):
@@ -57,7 +58,7 @@ def test_a_reply_that_was_overtaken_does_not_take_the_lease_away():
         return new
 
     new = asyncio.run(story())
-    assert new.is_mine and new.seen.version == "2"
+    assert new.is_mine and new.observed.version == "2"
 
 
 def test_a_lease_restored_to_a_lower_version_is_still_read():
@@ -82,13 +83,13 @@ def test_a_write_with_no_reply_is_in_doubt_until_the_lease_changes():
         contender = lease_of(store, "b_v")
         await lease_of(store, "a_v").hold(LeaseRecord(), None)
         await contender.read()
-        assert not contender.may_become_mine
+        assert not contender.view().may_become_mine
         store.after_next = lose_reply
         with pytest.raises(ApiError):
             await contender.hold(LeaseRecord(), "1")
-        assert contender.may_become_mine and not contender.is_mine
+        assert contender.view().may_become_mine and not contender.is_mine
         await contender.read()
-        assert contender.is_mine and not contender.may_become_mine
+        assert contender.is_mine and not contender.view().may_become_mine
 
     asyncio.run(story())
 
@@ -121,10 +122,9 @@ def test_the_holder_is_one_run_and_stops_when_another_writes():
     ],
 )
 def test_a_promise_ends_only_by_the_release_of_its_holder(sighting, is_ended):
-    promises = Promises(None)
-    promises.give(REQUEST)
-    assert promises.last_given_to == ("a", "here")
-    assert promises.note_lease(sighting) is is_ended and (promises.seconds_left == 0) is is_ended
+    promises = Promises().with_promise(REQUEST, now=0)
+    assert promises.last_given_to(now=1) == ("a", "here")
+    assert promises.after_seeing(sighting, now=1).no_election_until == (0 if is_ended else 600)
 
 
 @pytest.mark.parametrize(
@@ -138,10 +138,10 @@ def test_a_promise_ends_only_by_the_release_of_its_holder(sighting, is_ended):
     ],
 )
 def test_an_agent_that_starts_assumes_a_promise_until_the_holder_writes_again(sightings, is_ended):
-    promises = Promises(600)
+    promises = Promises.assumed_at_start(0, 600)
     for sighting in sightings:
-        promises.note_lease(sighting)
-    assert (promises.seconds_left == 0) is is_ended
+        promises = promises.after_seeing(sighting, now=1)
+    assert promises.no_election_until == (0 if is_ended else 600)
 
 
 def test_no_holder_is_confirmed_beside_a_namesake_a_successor_or_a_later_timeline():

@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from agent.cluster.choose import Terms, check_completeness, check_witnesses, choose
-from agent.cluster.opening import why_namesake_may_write
-from agent.cluster.quorum import wanted_members
-from agent.cluster.synchronous import agreed_replicas, differing_settings
-from agent.cluster.wal_evidence import find_lost_wal, find_stray_wal, unheard_replicas
-from agent.control.lease import LeaseRecord
-from agent.member.progress import judge_primary
+from agent.cluster.replication.synchronous import differing_settings
+from agent.rules.failover import judge_primary
+from agent.rules.lease import LeaseRecord
+from agent.rules.quorum import agreed_replicas, wanted_members
+from agent.rules.startup import why_namesake_may_write
+from agent.rules.successor import Terms, check_completeness, check_witnesses, choose
+from agent.rules.wal import find_lost_wal, find_stray_wal, unheard_replicas
 from agent.wire.errors import Refusal
 from agent.wire.peer import Report
 from agent.wire.status import Phase

@@ -1,0 +1,38 @@
+"""Keeps the Pods' role labels true, since Services route by them."""
+
+from agent.control.interfaces import Discovery
+from agent.control.lease import Lease
+from agent.member.member import Member
+from agent.system.waiting import PeriodicTask
+from agent.wire.status import Role
+
+_INTERVAL_SECONDS = 60
+
+
+class Labels:
+    def __init__(self, member: Member, lease: Lease, discovery: Discovery) -> None:
+        self._member = member
+        self._lease = lease
+        self._discovery = discovery
+        self.task = PeriodicTask("labelling Pods", self._run_once, _INTERVAL_SECONDS, longest_retry=2)
+        member.changed.on_difference(self._circumstances, self.task.wake)
+
+    def _role(self) -> Role:
+        """A primary keeps its label while it is fenced, restarts or hands over."""
+        return Role.PRIMARY if self._member.permit.is_valid and self._lease.is_mine else Role.REPLICA
+
+    def _circumstances(self) -> object:
+        return self._role(), self._discovery.by_name, self._lease.is_namesakes, self._lease.observed is None
+
+    async def _run_once(self) -> None:
+        # The Pod of this name is then the other agent's, and Services must go on leading there.
+        if self._lease.is_namesakes or not self._lease.observed:
+            return
+        settings, pods, role = self._member.settings, self._discovery.by_name or {}, self._role()
+        # A primary that is cut off cannot take its own label away.
+        for name, pod in pods.items():
+            if self._role() is Role.PRIMARY and name != settings.name and pod.role == Role.PRIMARY:
+                await self._discovery.label(name, Role.REPLICA)
+        own = pods.get(settings.name)
+        if own and (own.role, own.address) != (role, settings.own_address):
+            await self._discovery.label(settings.name, role, settings.own_address)

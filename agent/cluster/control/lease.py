@@ -1,0 +1,155 @@
+"""The Lease as the control plane: the ways to take it. `lease_holder.py` keeps it from then on."""
+
+from collections.abc import Collection, Coroutine, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from agent.cluster.control.labels import Labels
+from agent.cluster.control.lease_holder import LeaseHolder
+from agent.cluster.control.plane import NameStep
+from agent.cluster.ledger import Ledger
+from agent.control.interfaces import Discovery, StoreError
+from agent.control.lease import Conflict
+from agent.member.member import Member
+from agent.rules import lease as rules
+from agent.rules.control import ControlView, Wait
+from agent.rules.intent import Handover
+from agent.rules.lease import LeaseRecord, LeaseView
+from agent.system import clock
+from agent.system.waiting import PeriodicTask
+from agent.wire.errors import Code, OperationalError, Refusal
+from agent.wire.peer import Report, TakeOverRequest
+
+_RELEASE_WAIT_SECONDS = 3
+# A member whose disk does not work must leave the Lease to one whose disk does.
+_DISK_SECONDS = 3
+
+
+class LeaseControlPlane:
+    def __init__(self, member: Member, holder: LeaseHolder, discovery: Discovery, ledger: Ledger) -> None:
+        self._member = member
+        self._holder = holder
+        self._lease = holder.lease
+        self._discovery = discovery
+        self._ledger = ledger
+        self._labels = Labels(member, holder.lease, discovery)
+        self._closed_until = 0.0
+        self.interval = holder.timings.health_check_interval
+
+    def watches(self) -> Sequence[Coroutine[Any, Any, object]]:
+        return self._lease.watch(), self._discovery.watch()
+
+    def periodic_tasks(self) -> Sequence[PeriodicTask]:
+        return self._holder.task, self._labels.task
+
+    def view(self) -> ControlView:
+        lease, pods = self._holder.view(), self._discovery.by_name
+        unavailable = None
+        if not lease.observed or pods is None or self._lease.error:
+            why = self._lease.error or self._discovery.error or "no answer has come yet"
+            unavailable = f"waiting for the Kubernetes API: {why}"
+        system_id = lease.record.system_id if lease.record else None
+        return ControlView(lease=lease, unavailable=unavailable, system_id=system_id, pods=pods or {})
+
+    def lease_figures(self) -> tuple[float, int] | None:
+        return max(0, self._lease.held_until - clock.now()), self._holder.failed_renewals
+
+    async def refresh(self, *, is_waiting: bool) -> float | None:
+        return None
+
+    async def read(self) -> None:
+        await self._lease.read()
+
+    def review_sync_standbys(self) -> None:
+        self._holder.review_sync_standbys()
+
+    async def acquire_to_bootstrap(self, decided_on: ControlView) -> None:
+        await self._holder.acquire(_version(decided_on.lease), None)
+
+    async def check_may_open(self) -> None:
+        if not self._lease.is_mine:
+            await self._ledger.check_promises()
+
+    async def acquire_to_open(self, decided_on: ControlView, answered: Collection[str]) -> Wait | None:
+        lease = decided_on.lease
+        assert lease and lease.observed
+        try:
+            await self._holder.acquire(lease.observed.version, lease.record)
+        finally:
+            # The write may have landed even if it failed, and the next attempt would then find the Lease its own.
+            if rules.must_outwait_promises(lease, self._member.settings.name, answered):
+                self._closed_until = clock.now() + lease.observed.duration
+        if clock.now() < self._closed_until:
+            return Wait("no other member answers, so their promises to an earlier run of this one must run out")
+        return None
+
+    async def check_candidacy(self, answers: Sequence[Report]) -> None:
+        try:
+            await self._lease.read()
+        except StoreError as error:
+            raise Refusal(Code.PRIMARY_UNREACHABLE, f"nobody can be promoted without the Lease: {error}") from None
+        rules.check_may_contend(self._holder.view(), self._member.observer.system_id, answers)
+        await self._ledger.check_promises()
+
+    async def acquire_by_election(
+        self, timeline: int, voters: Collection[str], judged: LeaseRecord | None, step: NameStep
+    ) -> None:
+        member, lease = self._member, self._lease
+        await member.intents.flush(_DISK_SECONDS)
+        step("take the Lease")
+        # A holder that has voted releases the Lease once its server is down.
+        await member.changed.until(lambda: lease.is_mine or not lease.seconds_until_free(), _RELEASE_WAIT_SECONDS)
+        await self._ledger.check_promises()
+        rules.check_may_take(view := self._holder.view(), judged, voters)
+        await self._take(_version(view), judged, timeline)
+
+    async def acquire_by_handover(self, request: TakeOverRequest, step: NameStep) -> None:
+        step("take the Lease")
+        observed, offered = self._lease.observed, request.lease_version
+        if not observed or observed.version != offered:
+            observed = await self._lease.read()
+        if not offered or observed.version != offered:
+            raise Refusal(Code.BUSY, "the Lease has changed since the primary offered it")
+        await self._take(offered, observed.record, request.timeline)
+
+    async def _take(self, version: str | None, record: LeaseRecord | None, timeline: int) -> None:
+        try:
+            await self._holder.acquire(version, (record or LeaseRecord()).replace(reserved=timeline))
+        except Conflict as error:
+            raise Refusal(Code.BUSY, f"{error}; ask again") from None
+
+    def grant(self) -> None:
+        self._holder.begin_leading()
+
+    def offer_handover(self) -> AbstractAsyncContextManager[str | None]:
+        return self._holder.pause_renewal()
+
+    async def recall_handover(self, handover: Handover) -> bool | None:
+        """The candidate can take the Lease only at the version that it was offered, so one more write ends that."""
+        lease = self._lease
+        try:
+            observed = await lease.read()
+            if not observed.version:
+                # A deleted Lease cannot be taken at any version, and opening without it has rules of its own.
+                self._holder.stop_leading()
+                return True
+            if observed.record and observed.record.leader != lease.identity:
+                return False
+            if lease.is_namesakes and lease.seconds_until_free():
+                return None
+            await self._holder.acquire(observed.version, observed.record)
+        except OperationalError:
+            return None
+        return True
+
+    def resign(self) -> None:
+        self._lease.end_write_window()
+        self._holder.stop_leading()
+
+    async def release_at_exit(self) -> None:
+        await self._holder.release_at_exit()
+
+
+def _version(lease: LeaseView | None) -> str | None:
+    assert lease and lease.observed
+    return lease.observed.version

@@ -1,0 +1,259 @@
+"""Keeps the Lease: renews it, asks the members for the failsafe when that fails, and releases it.
+
+For as long as this member is the leader, the permit to write follows the Lease's deadline.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from agent.cluster.ledger import Ledger
+from agent.cluster.operations.runner import OperationRunner
+from agent.cluster.peers.registry import PeerRegistry
+from agent.cluster.replication.membership import SyncMembership
+from agent.cluster.replication.synchronous import SynchronousReplicas
+from agent.control.interfaces import LeaseBackend, StoreError
+from agent.control.lease import Conflict, Lease
+from agent.member.member import Member
+from agent.rules import lease as rules
+from agent.rules.lease import LeaseRecord, LeaseView, Upkeep
+from agent.rules.timings import LeaseTimings
+from agent.system import clock
+from agent.system.waiting import PeriodicTask
+from agent.wire.errors import OperationalError
+from agent.wire.peer import FailsafeRequest
+from agent.wire.status import ProbeReply, Role
+
+log = logging.getLogger(__name__)
+_SHORTEST_PAUSE_SECONDS = 0.05
+
+
+class LeaseHolder:
+    def __init__(
+        self,
+        member: Member,
+        peers: PeerRegistry,
+        ledger: Ledger,
+        synchronous: SynchronousReplicas,
+        operations: OperationRunner,
+        backend: LeaseBackend,
+        check_health: PeriodicTask,
+    ) -> None:
+        settings = member.settings
+        self._member = member
+        self._peers = peers
+        self._ledger = ledger
+        self._synchronous = synchronous
+        self._operations = operations
+        self._discovery = backend.discovery
+        self._check_health = check_health
+        self._write_lock = asyncio.Lock()
+        self._renewed_at = 0.0
+        self._maybe_recorded: set[str] = set()
+        self._last_noteworthy: object = None
+        self._is_leader = self._has_been_leader = False
+        self.failed_renewals = 0
+        self.timings = LeaseTimings(settings.lease_duration)
+        identity = rules.identity_of(settings.name, member.intent.volume)
+        self.lease = Lease(backend.store, self.timings, identity, member.host.state.lock_id)
+        self._membership = SyncMembership(member, peers, backend.discovery, self.timings)
+        self.task = PeriodicTask(
+            "keeping the Lease", self._run_once, settings.lease_duration, settings.lease_duration / 10
+        )
+        self.lease.changed.listen(self._on_lease)
+        backend.discovery.changed.listen(self._on_pods)
+        member.changed.on_difference(lambda: member.intent.role, self._on_role)
+        member.changed.on_difference(self._circumstances, self.task.wake)
+
+    def view(self) -> LeaseView:
+        return self.lease.view(is_leader=self._is_leader)
+
+    def _record(self) -> LeaseRecord:
+        return self.lease.last_record or LeaseRecord()
+
+    def _on_pods(self) -> None:
+        self._peers.set_listed([pod.address for pod in (self._discovery.by_name or {}).values()])
+        self._member.changed.notify()
+
+    def _on_lease(self) -> None:
+        observed = self.lease.observed
+        # Whoever takes the Lease back from another run asks the members again first.
+        self._is_leader &= not self.lease.is_namesakes
+        self._update_permit()
+        if observed:
+            self._ledger.note_lease(observed)
+        # A renewal changes only positions, and need not wake every task on every member.
+        record = self._record().replace(position=0, flushed={})
+        noteworthy = self.lease.error, observed and (observed.holder, observed.version is None), record
+        if noteworthy != self._last_noteworthy:
+            self._last_noteworthy = noteworthy
+            self._member.changed.notify()
+
+    def _on_role(self) -> None:
+        self._is_leader &= self._member.intent.role is Role.PRIMARY
+
+    def _circumstances(self) -> object:
+        member, observed = self._member, self.lease.observed
+        as_primary = member.intent.role is Role.PRIMARY and (
+            frozenset(self._membership.present()) - set(self._record().members),
+            member.observer.is_primary,
+            self._synchronous.wanted,
+        )
+        return (
+            (as_primary, self._is_leader, member.server.started_as, member.observer.system_id),
+            (observed and (observed.holder, observed.version is None), self._operations.changing_roles is None),
+            member.shutdown.stops_server,
+        )
+
+    def _update_permit(self) -> None:
+        only_to_bootstrap = self._record().system_id is None
+        # The quorum comes first, so that no server is started or promoted without it.
+        self.review_sync_standbys()
+        self._member.permit.follow_lease(
+            self.lease.held_until, is_leader=self._is_leader, only_to_bootstrap=only_to_bootstrap
+        )
+
+    def review_sync_standbys(self) -> None:
+        names = self._membership.sync_standbys(self._record())
+        self._synchronous.review(names, self.lease.last_record, is_leader=self._is_leader)
+
+    def begin_leading(self) -> None:
+        self._is_leader = self._has_been_leader = True
+        self._membership.reset()
+        self._update_permit()
+
+    def stop_leading(self) -> None:
+        self._is_leader = False
+        self._update_permit()
+
+    async def acquire(self, version: str | None, found: LeaseRecord | None) -> None:
+        """Takes the Lease if it is still at that version. Raises `Conflict` or `StoreError`."""
+        member = self._member
+        record = rules.record_for_new_holder(
+            found,
+            member.settings.name,
+            self._membership.present(),
+            self._synchronous.wanted,
+            has_data=member.observer.control is not None,
+        )
+        async with self._write_lock:
+            sent_at = clock.now()
+            await self.lease.hold(self._with_progress(record), version)
+            self._renewed_at = sent_at
+        self._update_permit()
+
+    @asynccontextmanager
+    async def pause_renewal(self) -> AsyncIterator[str | None]:
+        """So that a candidate can take the Lease at the version that this gives."""
+        async with self._write_lock:
+            yield self.lease.observed.version if self.lease.observed and self.lease.is_mine else None
+
+    async def release_at_exit(self) -> None:
+        with suppress(OperationalError):
+            # The first attempt may find that a renewal with no reply had landed.
+            for _ in range(2):
+                await self._run_once()
+
+    async def _run_once(self) -> float | None:
+        member = self._member
+        async with self._write_lock:
+            operation = self._operations.changing_roles
+            upkeep = rules.upkeep(
+                self.view(),
+                is_to_lead=member.intent.role is Role.PRIMARY and not member.shutdown.stops_server,
+                runs_as_primary=member.server.started_as is Role.PRIMARY,
+                is_in_write_window=clock.now() < self.lease.held_until,
+                is_changing_roles=operation is not None and operation.kind != "demote",
+            )
+            if upkeep is Upkeep.RELEASE:
+                await self._release()
+            return await self._renew() if upkeep is Upkeep.RENEW else None
+
+    def _with_progress(self, record: LeaseRecord) -> LeaseRecord:
+        observer = self._member.observer
+        if not (own := observer.position):
+            return record
+        return rules.with_progress(record, self.lease.identity, observer.system_id, own.history, own.replayed)
+
+    async def _renew(self) -> float:
+        lease, interval, began = self.lease, self.timings.renewal_interval, clock.now()
+        record = self._with_progress(self._record())
+        if not lease.error:
+            record = self._membership.advance(record, self._synchronous.wanted)
+        assert lease.observed
+        is_urgent = record.urgent_part != self._record().urgent_part or not lease.observed.version
+        if not is_urgent and began - self._renewed_at < interval / 2:
+            self._update_permit()
+            return self._seconds_until_next_run(self._renewed_at + interval - began)
+        self._maybe_recorded |= set(record.members)
+        try:
+            await lease.hold(record, lease.observed.version)
+            self._membership.note_recorded()
+        except Conflict:
+            return 0
+        except StoreError as error:
+            self.failed_renewals += 1
+            log.warning("the Lease was not renewed: %s", error)
+            await self._ask_for_failsafe()
+            return interval / 2
+        finally:
+            self._update_permit()
+        self._renewed_at, self._maybe_recorded = began, set(record.members)
+        is_primary = self._member.intent.role is Role.PRIMARY
+        return self._seconds_until_next_run(max(0, began + interval - clock.now())) if is_primary else interval
+
+    def _seconds_until_next_run(self, until_renewal: float) -> float:
+        """A change of the quorum holds failovers up, so PostgreSQL is checked more often just after one has begun."""
+        since = self._membership.changing_since
+        if since is None or (age := clock.now() - since) >= until_renewal or not self._member.observer.is_primary:
+            return until_renewal
+        self._check_health.wake()
+        return max(age / 2, _SHORTEST_PAUSE_SECONDS)
+
+    async def _ask_for_failsafe(self) -> None:
+        """An outage of the store alone stops nothing, while everyone who could contend promises not to."""
+        member, lease = self._member, self.lease
+        names = rules.failsafe_members(self._record(), self._maybe_recorded, member.settings.name)
+        addresses = {known.name: known.address for known in self._peers.known.members}
+        if not lease.is_mine or not names <= addresses.keys() or not self._record().system_id:
+            return
+        timeline, asked_at = max(member.observer.timeline, member.intent.led_timeline), clock.now()
+
+        async def ask(name: str) -> None:
+            request = FailsafeRequest(
+                name=name,
+                holder=lease.identity,
+                timeline=timeline,
+                seconds=self.timings.duration,
+                lock_id=member.host.state.lock_id,
+                lease_version=lease.observed and lease.observed.version,
+            )
+            await self._peers.call(
+                addresses[name], "/peer/v1/confirm", request, ProbeReply, self.timings.renewal_interval
+            )
+
+        replies = await asyncio.gather(*map(ask, sorted(names)), return_exceptions=True)
+        if refusals := [str(reply) for reply in replies if isinstance(reply, BaseException)]:
+            log.warning("not every member confirms this primary: %s", "; ".join(refusals))
+        else:
+            lease.extend(asked_at)
+
+    async def _release(self) -> None:
+        lease, record = self.lease, self._record()
+        if self._has_final_position(record):
+            record = self._with_progress(record).replace(is_final=True)
+        assert lease.observed
+        if lease.observed.version:
+            with suppress(Conflict):
+                await lease.release(record.replace(successor=self._member.intent.upstream), lease.observed.version)
+                log.info("released the Lease")
+        self._update_permit()
+
+    def _has_final_position(self, record: LeaseRecord) -> bool:
+        """An old copy of the volume may have shut down cleanly too, but it never passed the checks for opening."""
+        observer = self._member.observer
+        if not self._has_been_leader or not observer.has_shut_down_as_primary() or not (control := observer.control):
+            return False
+        is_final = rules.is_final_position(record, control.system_id, (control.timeline, control.checkpoint))
+        return is_final and not self._member.lost_wal

@@ -1,0 +1,101 @@
+"""The one owner of this member's vote and of its promises. `agent.rules.votes` says what each means."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from agent.member.member import Member
+from agent.rules import timings, votes
+from agent.rules.intent import Intent
+from agent.rules.lease import ObservedLease
+from agent.rules.replication import Detachment, WalSource
+from agent.rules.votes import Promises
+from agent.system import clock
+from agent.wire.errors import Code, Refusal
+from agent.wire.peer import FailsafeRequest, Reservation, VoteRequest
+
+_FLUSH_SECONDS = 1.5
+_PROMISE_WAIT_SECONDS = 2
+
+
+class Ledger:
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._detachment = member.directions.detachment
+        self._reserved_before_vote = Reservation()
+        self._vote_timer: asyncio.TimerHandle | None = None
+        lease = member.permit.timings
+        self._promises = Promises.assumed_at_start(clock.now(), lease.duration) if lease else Promises()
+        self.vote: VoteRequest | None = None
+
+    def cast_vote(self, request: VoteRequest) -> None:
+        """Or renews it. Raises `Refusal`."""
+        member = self._member
+        votes.check_vote(request, member.settings.name, member.intent, self.vote, could_write=member.could_write)
+        if not self.vote:
+            self._reserved_before_vote = member.intent.reserved
+        member.intents.apply(Intent.voted_for, request.name, request.address, request.timeline)
+        self.vote = request
+        if self._vote_timer:
+            self._vote_timer.cancel()
+        self._vote_timer = asyncio.get_running_loop().call_later(timings.VOTE, self.end_vote)
+        is_own = request.name == member.settings.name
+        self._detachment.publish(replace(self._detachment.value, is_detached=True, is_taking_over=is_own))
+
+    async def flush_vote(self) -> None:
+        """The Lease reserves the timeline too, so with it a vote waits for no disk."""
+        if not self._member.permit.timings:
+            await self._member.intents.flush(_FLUSH_SECONDS)
+
+    def release_vote(self, candidacy: str) -> None:
+        """The candidate has given up before it used its timeline."""
+        if self.vote and self.vote.claim == candidacy:
+            self._member.intents.apply(Intent.with_reservation, self._reserved_before_vote)
+            self.end_vote()
+
+    def end_vote(self) -> None:
+        if self._vote_timer:
+            self._vote_timer.cancel()
+        self.vote = self._vote_timer = None
+        self._detachment.publish(Detachment())
+
+    def fetch_from(self, source: WalSource | None) -> None:
+        """For this member as a candidate."""
+        self._detachment.publish(replace(self._detachment.value, fetches_from=source))
+
+    @contextmanager
+    def taking_over(self) -> Iterator[None]:
+        """In a handover, which needs no votes."""
+        self._detachment.publish(replace(self._detachment.value, is_taking_over=True))
+        try:
+            yield
+        finally:
+            self._detachment.publish(replace(self._detachment.value, is_taking_over=False))
+
+    def promise(self, request: FailsafeRequest) -> None:
+        self._promises = self._promises.with_promise(request, clock.now())
+
+    def note_lease(self, observed: ObservedLease) -> None:
+        before, self._promises = self._promises, self._promises.after_seeing(observed, now := clock.now())
+        if len(self._promises.given) < len(before.in_force(now)):
+            self._member.changed.notify()
+
+    @property
+    def last_promised_to(self) -> tuple[str, str] | None:
+        return self._promises.last_given_to(clock.now())
+
+    def _seconds_promised(self) -> float:
+        return max(0, self._promises.no_election_until - clock.now())
+
+    async def check_promises(self) -> None:
+        """Before this member contends or votes. The Lease's next change may end its promise, so that is waited for."""
+        if not (left := self._seconds_promised()):
+            return
+        patience = min(left, _PROMISE_WAIT_SECONDS) + timings.TIMER_SLACK
+        if not await self._member.changed.until(lambda: not self._seconds_promised(), patience):
+            raise Refusal(
+                Code.PRIMARY_UNREACHABLE,
+                f"{self._member.settings.name} has just started, or has confirmed the primary while the API server "
+                f"was away, and supports no other for {self._seconds_promised():.1f}s more; ask again then",
+            )

@@ -1,0 +1,70 @@
+"""`POST /pg/promote`: a caller's word that this member is to be the primary."""
+
+import asyncio
+
+from agent.cluster.control.plane import ControlPlane
+from agent.cluster.controller import RoleController
+from agent.cluster.operations.promotion import Promoter, check_tablespaces, until_primary
+from agent.cluster.operations.runner import OperationRun, Result
+from agent.cluster.peers.registry import PeerRegistry
+from agent.cluster.peers.reports import ReportBuilder
+from agent.cluster.replication.synchronous import SynchronousReplicas
+from agent.member.member import Member
+from agent.rules.admit import View, admit
+from agent.system import randomness
+from agent.wire.errors import Code, Refusal
+from agent.wire.operations import PromoteRequest
+from agent.wire.status import Role
+
+_ATTEMPTS = 4
+
+
+class Promote:
+    def __init__(
+        self,
+        member: Member,
+        control: ControlPlane,
+        peers: PeerRegistry,
+        reports: ReportBuilder,
+        synchronous: SynchronousReplicas,
+        controller: RoleController,
+        promoter: Promoter,
+    ) -> None:
+        self._member = member
+        self._control = control
+        self._peers = peers
+        self._reports = reports
+        self._synchronous = synchronous
+        self._controller = controller
+        self._promoter = promoter
+
+    async def run(self, request: PromoteRequest, run: OperationRun) -> Result:
+        member = self._member
+        if not (member.could_write and member.intent.wants_writes):
+            await check_tablespaces(member)
+            await self._try_until_decided(request, run)
+        run.accept()
+        run.step("promote")
+        return await until_primary(member)
+
+    async def _try_until_decided(self, request: PromoteRequest, run: OperationRun) -> None:
+        """Two candidates at once turn each other down, so each tries again after a random pause."""
+        member = self._member
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            run.step("ask")
+            asked = await self._peers.ask_for_operation()
+            view = View(self._reports.from_memory(), tuple(asked.answers.values()), control=self._control.view())
+            admit(member.intent, "promote", request, view)
+            if request.force:
+                self._synchronous.forget_all_but(asked.answers)
+            try:
+                if member.intent.role is Role.REPLICA:
+                    await self._promoter.win_election(run, asked, force=request.force)
+                else:
+                    await self._controller.open_on_request(request, asked)
+            except Refusal as refusal:
+                if refusal.code is not Code.BUSY or not attempts_left:
+                    raise
+                await asyncio.sleep(randomness.uniform(0.02, 0.4))
+            else:
+                return

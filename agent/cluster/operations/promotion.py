@@ -1,0 +1,83 @@
+"""The last steps of becoming the primary on a new timeline, which elections and handovers share."""
+
+from collections.abc import Callable
+
+from agent.cluster.control.plane import ControlPlane
+from agent.cluster.ledger import Ledger
+from agent.cluster.operations.candidacy import Candidacy
+from agent.cluster.operations.runner import OperationRun, Result
+from agent.cluster.peers.registry import PeerRegistry, PollResult
+from agent.cluster.peers.reports import ReportBuilder
+from agent.cluster.replication.upstream import UpstreamSelector
+from agent.member.intent_store import new_promotion_id
+from agent.member.member import Member
+from agent.rules.intent import Intent
+from agent.wire.errors import Code, OperationalError, Refusal
+from agent.wire.status import Role
+
+_PROMOTION_SECONDS = 600
+
+
+class Promoter:
+    def __init__(
+        self,
+        member: Member,
+        control: ControlPlane,
+        peers: PeerRegistry,
+        reports: ReportBuilder,
+        ledger: Ledger,
+        selector: UpstreamSelector,
+    ) -> None:
+        self._member = member
+        self._control = control
+        self._peers = peers
+        self._reports = reports
+        self._ledger = ledger
+        self._selector = selector
+
+    async def win_election(
+        self,
+        run: OperationRun,
+        asked: PollResult,
+        *,
+        force: bool = False,
+        on_waiting: Callable[[str], None] | None = None,
+    ) -> None:
+        """With `on_waiting` nobody asked for it, so this member may give way to another. Raises `Refusal`."""
+        candidacy = Candidacy(
+            self._member, self._control, self._peers, self._reports, self._ledger, run, asked, force, on_waiting
+        )
+        await candidacy.stand(self.assume_role)
+
+    async def assume_role(self, timeline: int, handover_id: str | None = None) -> None:
+        """The point of no return, unless the disk fails: PostgreSQL is promoted only once the intent is on disk."""
+        member, before = self._member, self._member.intent
+        member.intents.apply(Intent.promoted, timeline, member.settings.name, new_promotion_id(), handover_id)
+        self._control.grant()
+        self._selector.forget_primary()
+        self._ledger.end_vote()
+        try:
+            await member.intents.flush()
+        except OperationalError:
+            if member.server.started_as is not Role.PRIMARY:
+                member.intents.apply(Intent.promotion_undone, before)
+                raise
+
+
+async def check_tablespaces(member: Member) -> None:
+    """Before the role changes, since afterwards the refusal would leave the cluster with no primary."""
+    if problem := await member.data.missing_tablespace():
+        raise Refusal(Code.NOT_READY, f"{member.settings.name} cannot be the primary: {problem}")
+
+
+async def until_primary(member: Member, timeout: float = _PROMOTION_SECONDS) -> Result:
+    """Returns an operation's result."""
+
+    def is_decided() -> bool:
+        return member.observer.is_primary or not member.could_write or member.activity.failure is not None
+
+    await member.changed.until(is_decided, timeout)
+    if not member.observer.is_primary:
+        phase, reason = member.describe()
+        raise OperationalError(f"{member.settings.name} takes no writes yet; it is {phase}: {reason}")
+    return {"primary": member.settings.own_address, "timeLineID": member.observer.timeline}

@@ -1,0 +1,115 @@
+"""What this member answers when another calls under `/peer/v1/`. Each method is named after its route."""
+
+from agent.cluster.control.plane import ControlPlane
+from agent.cluster.ledger import Ledger
+from agent.cluster.operations.runner import OperationRunner
+from agent.cluster.operations.takeover import Takeover
+from agent.cluster.peers.registry import PeerRegistry
+from agent.cluster.peers.reports import ReportBuilder
+from agent.cluster.replication.slots import Slots
+from agent.cluster.replication.wal_comparison import WalComparison
+from agent.member.maintenance import PrimaryMaintenance
+from agent.member.member import Member
+from agent.rules import votes
+from agent.wire.errors import Code, Refusal
+from agent.wire.peer import (
+    CompareWalRequest,
+    FailsafeRequest,
+    JoinRequest,
+    ReleaseRequest,
+    Report,
+    RevokeReply,
+    RevokeRequest,
+    TakeOverRequest,
+    VoteRequest,
+)
+from agent.wire.status import ProbeReply
+
+_YES = ProbeReply(ok=True)
+
+
+class PeerHandlers:
+    def __init__(
+        self,
+        member: Member,
+        control: ControlPlane,
+        peers: PeerRegistry,
+        reports: ReportBuilder,
+        ledger: Ledger,
+        operations: OperationRunner,
+        takeover: Takeover,
+        slots: Slots,
+        maintenance: PrimaryMaintenance,
+        comparison: WalComparison,
+    ) -> None:
+        self._member = member
+        self._name = member.settings.name
+        self._control = control
+        self._peers = peers
+        self._reports = reports
+        self._ledger = ledger
+        self._operations = operations
+        self._takeover = takeover
+        self._slots = slots
+        self._maintenance = maintenance
+        self._comparison = comparison
+
+    async def news(self, report: Report) -> Report:
+        self._peers.note_caller(report.name)
+        self._peers.hear(report)
+        return await self._reports.fresh()
+
+    async def join(self, request: JoinRequest) -> Report:
+        self._peers.hear(request.report)
+        if not self._member.observer.is_primary:
+            raise Refusal(Code.NO_PRIMARY, f"{self._name} is not the primary")
+        self._peers.known.add(request.report)
+        await self._maintenance.prepare_for_replicas()
+        # A rewound member is consistent only past the insert position. After a WAL switch no record lies there.
+        await self._member.database.write_wal_record()
+        await self._slots.run_once()
+        return await self._maintenance.reply_to_joiner(await self._reports.fresh())
+
+    async def pledge(self, request: VoteRequest) -> Report:
+        """Votes for the caller."""
+        votes.check_no_handover(self._name, self._operation_kind())
+        await self._ledger.check_promises()
+        votes.check_no_handover(self._name, self._operation_kind())
+        self._ledger.cast_vote(request)
+        await self._ledger.flush_vote()
+        return await self._reports.fresh()
+
+    def _operation_kind(self) -> str | None:
+        operation = self._operations.changing_roles
+        return operation.kind if operation else None
+
+    async def release(self, request: ReleaseRequest) -> ProbeReply:
+        self._ledger.release_vote(request.claim)
+        return _YES
+
+    async def confirm(self, request: FailsafeRequest) -> ProbeReply:
+        """Promises the Lease's holder to neither contend nor vote."""
+        self._check_addressee(request.name)
+        me, others, lease = self._reports.from_memory(), self._peers.live_reports(), self._control.view().lease
+        is_electing = self._operations.changing_roles is not None or self._ledger.vote is not None
+        if not votes.may_promise(request, me, others, lease, is_electing=is_electing):
+            raise Refusal(Code.BUSY, f"{self._name} knows of another claim to the role")
+        self._ledger.promise(request)
+        return _YES
+
+    async def take_over(self, request: TakeOverRequest) -> Report:
+        self._check_addressee(request.candidate)
+        await self._takeover.obey(request)
+        return self._reports.from_memory()
+
+    async def revoke(self, request: RevokeRequest) -> RevokeReply:
+        self._check_addressee(request.candidate)
+        return RevokeReply(took_over=await self._takeover.revoke(request.id))
+
+    async def compare_wal(self, request: CompareWalRequest) -> ProbeReply:
+        return await self._comparison.answer(request)
+
+    def _check_addressee(self, name: str) -> None:
+        """An address can come to lead to another member."""
+        if name != self._name:
+            raise Refusal(Code.WRONG_MEMBER, f"this is {self._name}, not {name}")

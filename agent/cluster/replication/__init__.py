@@ -1,0 +1,1 @@
+"""Whom this member streams from, and who must confirm its commits."""

@@ -1,0 +1,61 @@
+"""The one owner of how many replicas confirm each commit, and of their names. `agent.rules.quorum` has the rules."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from agent.cluster.peers.registry import PeerRegistry
+from agent.member.member import Member
+from agent.rules import quorum
+from agent.rules.lease import LeaseRecord
+from agent.rules.replication import SyncStandbys
+from agent.settings.safety import safety_settings
+from agent.wire.peer import Report
+from agent.wire.warnings import StatusWarning, WarningCode
+
+
+def differing_settings(own: dict[str, str], others: Iterable[Report]) -> Iterator[StatusWarning]:
+    candidates = sorted((other for other in others if other.is_candidate), key=lambda other: other.name)
+    for name, value in own.items():
+        theirs = ((other.name, other.safety_settings.get(name, value)) for other in candidates)
+        if differing := [f"{their} on {member}" for member, their in theirs if their != value]:
+            yield StatusWarning(
+                code=WarningCode.SETTINGS_DIFFER,
+                message=f"{name} is {value} on this member, but {', '.join(differing)}; give every member the same",
+            )
+
+
+class SynchronousReplicas:
+    def __init__(self, member: Member, peers: PeerRegistry) -> None:
+        self._member = member
+        self._peers = peers
+        self._others_settings: dict[str, int] = {}
+        """As heard since this agent started, so that a lowered setting and a restart free a lone survivor."""
+        self._own_settings = safety_settings(member.settings)
+        self._in_force = member.settings.synchronous_replicas
+        member.warnings.add_source(self._warnings)
+
+    @property
+    def wanted(self) -> int:
+        """The number that this member goes by as the primary."""
+        own = self._member.settings.synchronous_replicas
+        return quorum.agreed_replicas(own, self._in_force, self._others_settings.values())
+
+    def review(self, names: tuple[str, ...], record: LeaseRecord | None, *, is_leader: bool) -> None:
+        member, others = self._member, self._peers.live_reports()
+        if not (could_write := member.could_write):
+            self._in_force = quorum.number_in_force(self._in_force, record, member.upstream.primary_report, others)
+        candidates = {known.name for known in self._peers.known.members if known.is_candidate}
+        heard = self._others_settings | {other.name: quorum.setting_of(other, self._in_force) for other in others}
+        self._others_settings = {name: setting for name, setting in heard.items() if name in candidates}
+        # A lower number is forgotten for good only once every candidate's setting is known.
+        if could_write and (self.wanted > self._in_force or candidates <= heard.keys()):
+            self._in_force = self.wanted
+        number = quorum.number_to_configure(self.wanted, record, is_leader=is_leader)
+        member.directions.sync_standbys.publish(SyncStandbys(number, names, self._in_force))
+
+    def forget_all_but(self, names: Collection[str]) -> None:
+        """After a forced promotion, the settings of members that are gone must not keep commits waiting."""
+        self._others_settings = {name: setting for name, setting in self._others_settings.items() if name in names}
+
+    def _warnings(self) -> Iterable[StatusWarning]:
+        is_candidate = self._member.settings.candidate
+        return differing_settings(self._own_settings, self._peers.live_reports() if is_candidate else ())

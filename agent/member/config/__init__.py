@@ -1,0 +1,1 @@
+"""PostgreSQL's configuration: what the user set, and what the role adds."""

@@ -1,0 +1,183 @@
+"""The owners of this member's state, and the few conclusions that need several of them. It has no state itself."""
+
+import logging
+
+from agent.archive.view import ArchiveView
+from agent.member.activity import Activity
+from agent.member.config.live_settings import LiveSettings
+from agent.member.directions import Directions
+from agent.member.intent_store import IntentStore
+from agent.member.interfaces import Host
+from agent.member.observer import PostgresObserver
+from agent.member.permit import WritePermit
+from agent.member.server import Server
+from agent.member.shutdown import Shutdown
+from agent.member.size import DatabaseSize
+from agent.member.warnings import Warnings
+from agent.rules.control import Clearance
+from agent.rules.divergence import history_of
+from agent.rules.intent import Intent
+from agent.rules.phase import describe_loss, why_waiting
+from agent.rules.replication import Detachment, SyncStandbys
+from agent.rules.timings import LeaseTimings
+from agent.rules.upstream import Upstream
+from agent.rules.wal import Position
+from agent.settings.model import Settings
+from agent.settings.secrets import Secrets
+from agent.system import randomness
+from agent.system.waiting import Notifier
+from agent.wire.errors import OperationalError
+from agent.wire.status import Phase, Role
+
+log = logging.getLogger(__name__)
+
+
+class Member:
+    def __init__(self, settings: Settings, secrets: Secrets, host: Host) -> None:
+        self.settings = settings
+        self.secrets = secrets
+        self.host = host
+        self.data = host.data
+        self.database = host.database
+        self.postmaster = host.postmaster
+        self.run_id = randomness.hex_id()
+        """New at each start of the agent. The API calls it the session."""
+        self.changed = changed = Notifier()
+        """Every owner below notifies it. Listeners are called at once, and should only wake a task."""
+        self.intents = IntentStore(host.state, changed)
+        self.directions = Directions(settings.synchronous_replicas, changed)
+        self.observer = PostgresObserver(host.data, host.postmaster, host.database, changed)
+        self.server = Server(host.postmaster, changed)
+        self.permit = WritePermit(
+            LeaseTimings(settings.lease_duration) if settings.uses_lease else None,
+            host.watchdog,
+            changed,
+            has_data=lambda: self.observer.control is not None,
+            on_unguarded=self._stop_unguarded_server,
+        )
+        self.activity = Activity(changed)
+        self.shutdown = Shutdown(changed)
+        self.live = LiveSettings(settings, host.state)
+        self.size = DatabaseSize(host.database)
+        self.warnings = Warnings()
+        # First, so that no other listener ever sees a replica with a permit.
+        changed.listen(self._revoke_permit_of_replica)
+        self.archive = host.open_archive(self._archive_view, changed)
+        self.warnings.add_source(self.archive.warnings)
+        host.postmaster.changed.listen(changed.notify)
+        host.watchdog.exited.listen(changed.notify)
+
+    def _revoke_permit_of_replica(self) -> None:
+        if self.permit.until and self.intent.role is not Role.PRIMARY:
+            self.permit.revoke()
+
+    def _stop_unguarded_server(self, error: OperationalError) -> None:
+        log.error("stopping writes, since nothing would if the agent hung: %s", error)
+        self.postmaster.begin_stop()
+
+    @property
+    def intent(self) -> Intent:
+        return self.intents.value
+
+    @property
+    def clearance(self) -> Clearance:
+        return self.directions.clearance.value
+
+    @property
+    def upstream(self) -> Upstream:
+        return self.directions.upstream.value
+
+    @property
+    def detachment(self) -> Detachment:
+        return self.directions.detachment.value
+
+    @property
+    def sync_standbys(self) -> SyncStandbys:
+        return self.directions.sync_standbys.value
+
+    @property
+    def is_leading(self) -> bool:
+        """It wants to take writes, and is permitted to. Its server may still be starting."""
+        return self.intent.wants_writes and self.permit.is_valid and not self.shutdown.stops_server
+
+    @property
+    def could_write(self) -> bool:
+        """It is leading, or has a primary that is not gone yet. Reports call this `may_write`."""
+        # A process that the watchdog has killed lingers while it waits for a stalled disk, but never runs again.
+        has_primary = self.server.started_as is Role.PRIMARY and self.postmaster.is_alive
+        return (has_primary and not self.permit.has_watchdog_fired) or self.is_leading
+
+    @property
+    def must_replay_everything(self) -> bool:
+        return self.detachment.must_replay_everything(is_candidate=self.settings.candidate)
+
+    @property
+    def is_disk_full(self) -> bool:
+        observer, is_replica = self.observer, self.intent.role is Role.REPLICA
+        return self.data.is_full(observer.segment_size, has_data=observer.control is not None, is_replica=is_replica)
+
+    @property
+    def has_left_recovery_unasked(self) -> bool:
+        """PostgreSQL removes standby.signal before its new timeline shows anywhere."""
+        if self.server.started_as is not Role.REPLICA or not self.postmaster.process:
+            return False
+        return self.observer.was_primary or (self.observer.control is not None and not self.data.is_standby())
+
+    @property
+    def lost_wal(self) -> Position | None:
+        """See `Intent.lost_wal`; None once the data has come that far again, or was rewound or replaced."""
+        intent = self.intent
+        if not (lost := intent.lost_wal) or not intent.led_timeline or not (own := self.observer.position):
+            return None
+        sample = None if intent.has_stray_wal else self.observer.sample
+        return None if sample and own.history.timeline >= lost[0] and sample.position >= lost[1] else lost
+
+    @property
+    def waiting(self) -> tuple[Phase, str] | None:
+        loss = describe_loss(self.lost_wal, is_wal_reset=self.observer.is_wal_reset)
+        return why_waiting(
+            self.intent.role, self.clearance, self.upstream, is_permitted=self.permit.is_valid, loss=loss
+        )
+
+    def describe(self) -> tuple[Phase, str | None]:
+        """The phase and its reason, as far as they are known without asking the server."""
+        failure = self.activity.failure
+        if self.shutdown.has_begun:
+            return Phase.STOPPING, "the agent was told to stop"
+        if self.intent.is_fenced and not self.postmaster.process:
+            return Phase.FENCED, "PostgreSQL is kept down; `pgpod unfence` lets it run again"
+        if failure and self.is_disk_full:
+            return Phase.DISK_FULL, f"a volume of the data is full; PostgreSQL resumes once there is room ({failure})"
+        if failure:
+            return Phase.FAILED, failure
+        if self.activity.current:
+            return self.activity.current
+        if handover := self.intent.handover:
+            clearance = self.clearance
+            is_in_doubt = clearance.reason is not None
+            return (
+                (clearance.phase, clearance.reason)
+                if is_in_doubt
+                else (Phase.DEMOTING, f"handing the role to {handover.name}")
+            )
+        waiting = self.waiting
+        if self.postmaster.is_ready:
+            return waiting if waiting and waiting[0] is Phase.FAILED else (Phase.RUNNING, None)
+        return waiting or (Phase.STARTING, "PostgreSQL is about to start")
+
+    def _archive_view(self) -> ArchiveView:
+        postmaster, primary, own = self.postmaster, self.upstream.primary_report, self.observer.position
+        started_as, detachment = self.server.started_as, self.detachment
+        is_following = started_as is Role.REPLICA and postmaster.is_alive
+        is_changing = detachment.is_detached or detachment.is_taking_over or (postmaster.is_stopping and is_following)
+        is_replica = self.intent.role is Role.REPLICA
+        return ArchiveView(
+            system_id=self.observer.system_id,
+            segment_size=self.observer.segment_size,
+            history=history_of(primary) if primary else own.history if own and not is_replica else None,
+            is_primary=self.observer.was_primary and postmaster.is_ready and started_as is Role.PRIMARY,
+            is_following=is_following,
+            may_fetch=is_replica and not is_changing,
+            upstream_last_archived=primary.last_archived if primary else None,
+            has_stray_wal=self.intent.has_stray_wal or self.has_left_recovery_unasked,
+        )

@@ -1,0 +1,237 @@
+"""What the Lease records, whose it is, and when it may be taken, renewed or released.
+
+No time in the Lease is ever read. The holder counts from when it sent its last good write, and the others from when
+they last saw a change, each on its own clock. `timings.py` has the diagram.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from agent.postgres.timelines import History
+from agent.rules.timings import LeaseTimings
+from agent.wire.base import Model
+from agent.wire.errors import Code, Refusal
+from agent.wire.peer import Report
+
+_FORMAT = 1
+_FORKS_KEPT = 32
+
+
+def identity_of(name: str, volume: str) -> str:
+    """How the Lease names its holder."""
+    return f"{name}_{volume}"
+
+
+def name_of(identity: str) -> str:
+    return identity.rpartition("_")[0]
+
+
+class LeaseRecord(Model):
+    """What a successor must know. It never promises more than PostgreSQL's settings ensure."""
+
+    # What a later release adds is kept.
+    model_config = ConfigDict(extra="allow")
+
+    format: int = _FORMAT
+    leader: str = ""
+    """The holder that wrote this, still named after it released the Lease."""
+    is_released: bool = False
+    system_id: str | None = None
+    members: tuple[str, ...] = ()
+    synchronous: int = 0
+    """Every acknowledged commit is on this many of `members`, and on one more."""
+    timeline: int = 0
+    forks: tuple[tuple[int, int], ...] = ()
+    position: int = 0
+    is_final: bool = False
+    """The leader shut down cleanly, and wrote nothing past `position`."""
+    reserved: int = 0
+    """The highest timeline number that a holder may have used."""
+    successor: str | None = None
+    """The address that a demotion named."""
+
+    # The first release writes none of the following, and drops them.
+    lock_id: str | None = None
+    """Tells the leader from an agent of the same name on a copy of its volume."""
+    synchronous_in_force: int | None = None
+    """How many replicas confirm a commit now. `synchronous` rises to it once they have caught up."""
+    flushed: dict[str, int] = Field(default_factory=dict)
+    """How far each replica has confirmed on this timeline. One that has less is an old copy."""
+
+    def replace(self, **changes: object) -> "LeaseRecord":
+        return self.model_copy(update=changes)
+
+    @property
+    def urgent_part(self) -> object:
+        """What is written as soon as it changes, and not at the next renewal."""
+        return self.members, self.system_id, self.timeline, self.synchronous, self.synchronous_in_force
+
+
+def read_record(text: str | None) -> tuple[LeaseRecord | None, bool]:
+    """The record, and whether there is one that this release cannot read."""
+    try:
+        record = LeaseRecord.model_validate_json(text) if text else None
+    except ValidationError:
+        return None, True
+    return (None, True) if record and record.format != _FORMAT else (record, False)
+
+
+@dataclass(frozen=True)
+class ObservedLease:
+    version: str | None
+    """None where the Lease is missing."""
+    holder: str | None
+    duration: float
+    record: LeaseRecord | None
+    since: float
+    """When this member first saw that version."""
+    is_unreadable: bool = False
+
+
+def is_held_by_namesake(observed: ObservedLease | None, identity: str, lock_id: str) -> bool:
+    """Held under this member's identity by a run that may be alive: on a copy of the volume, or on another node."""
+    return bool(observed and observed.holder == identity and observed.record and observed.record.lock_id != lock_id)
+
+
+def seconds_until_free(observed: ObservedLease | None, store_back_at: float, now: float) -> float:
+    """A missing Lease counts as held too, since its holder may not have noticed."""
+    if not observed or observed.is_unreadable:
+        return math.inf
+    if not observed.holder and observed.record and observed.record.is_released:
+        return 0
+    head_start = LeaseTimings(observed.duration).holder_head_start
+    return max(0, max(observed.since + observed.duration, store_back_at + head_start) - now)
+
+
+@dataclass(frozen=True)
+class LeaseView:
+    """The Lease as this member knows it at one moment."""
+
+    identity: str
+    observed: ObservedLease | None
+    last_record: LeaseRecord | None = None
+    """Outlives a deletion of the Lease."""
+    is_mine: bool = False
+    """Also where an earlier run of this agent, which is surely dead, wrote it last."""
+    is_namesakes: bool = False
+    may_become_mine: bool = False
+    """A write of this member's got no reply, and may have landed, or may yet."""
+    is_leader: bool = False
+    """This run has passed the checks for opening, or was promoted, so holding the Lease permits it to write."""
+    seconds_until_free: float = 0
+    delete_command: str = ""
+
+    @property
+    def record(self) -> LeaseRecord | None:
+        return self.observed.record if self.observed else None
+
+    @property
+    def was_mine(self) -> bool:
+        """This volume wrote the Lease last, whether or not it released it."""
+        return self.record is not None and self.record.leader == self.identity
+
+
+class Upkeep(Enum):
+    NOTHING = auto()
+    RENEW = auto()
+    RELEASE = auto()
+
+
+def upkeep(
+    lease: LeaseView, *, is_to_lead: bool, runs_as_primary: bool, is_in_write_window: bool, is_changing_roles: bool
+) -> Upkeep:
+    """What a member does about a Lease that may be its own."""
+    is_deleted = lease.observed is not None and lease.observed.version is None
+    if not lease.is_mine and not (is_deleted and lease.is_leader and is_in_write_window):
+        return Upkeep.NOTHING
+    if is_to_lead:
+        # An agent that has restarted renews only once it may open, so that one which never may is replaced.
+        return Upkeep.RENEW if lease.is_leader else Upkeep.NOTHING
+    if runs_as_primary:
+        # A release tells the others that writes have stopped, so it waits for the shutdown.
+        return Upkeep.RENEW if is_in_write_window else Upkeep.NOTHING
+    # A candidate holds the Lease a moment before it intends to be the primary.
+    return Upkeep.NOTHING if is_changing_roles else Upkeep.RELEASE
+
+
+def with_progress(record: LeaseRecord, identity: str, system_id: str | None, history: History, end: int) -> LeaseRecord:
+    """Adds how far the holder has come."""
+    if record.system_id not in (None, system_id):
+        return record
+    is_own = record.leader == identity
+    # The record never goes back: after a crash the control file knows less, and so does an old copy.
+    if is_own and (record.timeline, record.position) > (history.timeline, end):
+        return record
+    return record.replace(
+        system_id=system_id,
+        timeline=history.timeline,
+        forks=history.forks[-_FORKS_KEPT:],
+        position=end,
+        reserved=max(record.reserved, history.timeline),
+        flushed=record.flushed if is_own and record.timeline == history.timeline else {},
+    )
+
+
+def record_for_new_holder(
+    found: LeaseRecord | None, name: str, present: Iterable[str], synchronous: int, *, has_data: bool
+) -> LeaseRecord:
+    """`present` are the candidates that answer, and `synchronous` the number that the holder will go by."""
+    if found:
+        members, promised = {*found.members, name}, min(found.synchronous, synchronous)
+    else:
+        # With data but no record, earlier commits are known to be on this member only.
+        members, promised = {name, *present}, 0 if has_data else synchronous
+    record = found or LeaseRecord()
+    return record.replace(members=tuple(sorted(members)), synchronous=promised, synchronous_in_force=synchronous)
+
+
+def is_final_position(record: LeaseRecord, system_id: str, last_checkpoint: tuple[int, int]) -> bool:
+    """Whether a cleanly stopped leader may record that it wrote nothing further. An old copy may not."""
+    timeline, position = last_checkpoint
+    return system_id == record.system_id and (timeline, position + 1) >= (record.timeline, record.position)
+
+
+def failsafe_members(record: LeaseRecord, maybe_recorded: Iterable[str], name: str) -> set[str]:
+    """Who must promise not to contend. A write that got no reply may have added members."""
+    return {*record.members, *maybe_recorded} - {name}
+
+
+def check_may_contend(lease: LeaseView, system_id: str | None, answers: Iterable[Report]) -> None:
+    """Before anyone is asked to vote. A holder that answers, and cannot write, releases the Lease when it votes."""
+    recorded = lease.last_record.system_id if lease.last_record else None
+    if recorded not in (None, system_id):
+        raise Refusal(Code.WRONG_CLUSTER, f"the Lease is of cluster {recorded}; check the volume")
+    holder = lease.observed.holder if lease.observed else None
+    will_be_released = any(identity_of(report.name, report.volume) == holder for report in answers)
+    if lease.seconds_until_free and not will_be_released and not lease.is_mine:
+        raise Refusal(
+            Code.PRIMARY_UNREACHABLE,
+            f"the Lease counts as held for {lease.seconds_until_free:.1f}s more, which force does not override; "
+            "ask again then",
+        )
+
+
+def check_may_take(lease: LeaseView, judged: LeaseRecord | None, voters: Collection[str]) -> None:
+    """`judged` is the record by which the candidate was found to have all that it must. `voters` include it."""
+    if not lease.observed or (lease.seconds_until_free and not lease.is_mine) or lease.last_record != judged:
+        raise Refusal(Code.BUSY, "the Lease has changed meanwhile; ask again")
+    # A holder that is cut off from the store goes on for as long as all the recorded members promise it to.
+    if judged and not judged.is_released and judged.members and not set(voters) & set(judged.members):
+        raise Refusal(
+            Code.NO_QUORUM,
+            f"none of the members that the Lease records ({', '.join(judged.members)}) answers; "
+            f"if all are gone for good, run `{lease.delete_command}`, restart this pod, and promote with --force",
+        )
+
+
+def must_outwait_promises(lease: LeaseView, name: str, answered: Collection[str]) -> bool:
+    """Another run of this member may be going on by the failsafe, and no member was there to deny it.
+
+    The members promise that run nothing more once they see this one's write, so one duration after it is enough.
+    """
+    others = set(lease.record.members if lease.record else ()) - {name}
+    return lease.is_namesakes and bool(others) and not others & set(answered)

@@ -1,0 +1,79 @@
+"""Whom a member follows, and when a primary steps down, by what the others have said."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from agent.rules.divergence import superseded_by
+from agent.rules.intent import Intent
+from agent.rules.replication import WalSource
+from agent.wire.peer import DataState, Report
+from agent.wire.status import Role
+
+DIVERGED = (
+    "this replica has WAL that its primary lacks, on the same timeline, so it may hold the only copy of some commits; "
+    "copy what you need from it, then run `pgpod reinit`, which sets its data aside; "
+    "or, to keep this data instead, demote the primary and run `pgpod promote --force` here"
+)
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """Listeners are notified when a field changes that takes part in comparisons."""
+
+    source: WalSource | None = None
+    """What to stream from: the primary, or a replica that a caller named."""
+    primary: WalSource | None = None
+    """The live primary, when that is another member."""
+    primary_report: Report | None = field(default=None, compare=False)
+    primary_heard_at: float = field(default=0, compare=False)
+    failure: str | None = None
+    """Why this member follows nobody until a person acts."""
+    absence: str | None = None
+    """Why no primary is known."""
+    yet_to_call: tuple[str, ...] = ()
+    """The members that have not reached this one by its name yet."""
+
+
+def has_lost_its_data(me: Report, intent: Intent) -> bool:
+    """An empty PGDATA under a member that has had data is a loss, never the beginning of a new cluster."""
+    return intent.role is Role.PRIMARY and me.holding is DataState.EMPTY and intent.system_id is not None
+
+
+def _is_of_this_cluster(me: Report, other: Report, intent: Intent, recorded_system_id: str | None) -> bool:
+    own = None if intent.reinit else me.system_id
+    return own in (None, other.system_id) and recorded_system_id in (None, other.system_id)
+
+
+def live_primary(me: Report, others: Sequence[Report], intent: Intent, recorded_system_id: str | None) -> Report | None:
+    """Never one that another is known to have replaced."""
+    ours = (other for other in others if _is_of_this_cluster(me, other, intent, recorded_system_id))
+    primaries = (other for other in ours if other.is_primary and other.may_write)
+    witnesses = others if intent.reinit else [me, *others]
+    return next((primary for primary in primaries if not superseded_by(primary, witnesses)), None)
+
+
+def why_primary_is_foreign(
+    me: Report, others: Sequence[Report], intent: Intent, recorded_system_id: str | None
+) -> str | None:
+    for other in others:
+        if other.is_primary and not _is_of_this_cluster(me, other, intent, recorded_system_id):
+            expected = me.system_id if me.system_id not in (None, other.system_id) else recorded_system_id
+            return (
+                f"{other.address} is the primary of cluster {other.system_id}, not of {expected}, and is not "
+                "followed; correct the addresses, or run `pgpod reinit` to set this data aside and clone that cluster"
+            )
+    return None
+
+
+def may_cascade(me: Report, intent: Intent, primary: Report, chosen: Report, its_upstream: Report | None) -> bool:
+    """Whether to stream from the replica that a caller chose. The choice holds while that one follows the primary."""
+    # Only what streams from the primary itself can confirm its commits.
+    if intent.chosen_on_timeline != primary.timeline or (primary.is_synchronous and me.is_candidate):
+        return False
+    is_serving = chosen.is_standby and chosen.system_id == me.system_id and not chosen.is_terminating
+    return is_serving and its_upstream is not None and its_upstream.name == primary.name
+
+
+def keeps_source(source: WalSource, me: Report, intent: Intent, now_there: Report | None) -> bool:
+    """With no live primary. One that only restarts is found again by PostgreSQL, even while its agent is silent."""
+    return source.address == intent.upstream and (not now_there or now_there.system_id == me.system_id)
