@@ -174,7 +174,7 @@ class StatusBuilder:
             return Phase.UNRESPONSIVE, "the postmaster was stopped by a signal, and takes no new connection"
         if error and member.is_disk_full:
             return Phase.DISK_FULL, f"a volume of the data is full; PostgreSQL resumes once there is room ({error})"
-        if error and error.is_answer and error.sqlstate not in _SHUTTING_DOWN:
+        if error and error.is_from_server and error.sqlstate not in _SHUTTING_DOWN:
             return Phase.FAILED, f"PostgreSQL refuses the agent: {error}"
         if not sample:
             return Phase.UNRESPONSIVE, str(error or "PostgreSQL does not answer")

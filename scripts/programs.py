@@ -130,7 +130,7 @@ def _find_postgres(major: int | None) -> Path | None:
     places += [prefix / "bin" for prefix in installed_prefixes(f"postgresql-{major or _DEFAULT_MAJOR}")]
     account = Account.for_data(Path("/nonexistent"))
     for place in places:
-        programs = None if account.first_closed_directory(place / "postgres") else programs_in(place)
+        programs = None if account.first_inaccessible_directory(place / "postgres") else programs_in(place)
         if programs and programs.major in SUPPORTED_MAJORS and major in (None, programs.major):
             return place
     return None

@@ -76,7 +76,7 @@ pgpod is ready. Ctrl-C stops it; the data stays in {self.home}
 def default_home() -> Path:
     """In the checkout, unless that is root's and PostgreSQL's own user cannot enter it."""
     home = _CHECKOUT / ".run"
-    if Account.for_data(home / "data").first_closed_directory(home):
+    if Account.for_data(home / "data").first_inaccessible_directory(home):
         return Path("/var/lib/pgpod", f"run-{hashlib.sha256(os.fsencode(_CHECKOUT)).hexdigest()[:8]}")
     return home
 

@@ -26,7 +26,7 @@ from agent.archive.wal.standby_retention import StandbyWalRetention, StoredArchi
 from agent.postgres.control_file import read_control_file
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
-from agent.postgres.session import Session, settings_databases
+from agent.postgres.session import SqlSession, settings_databases
 from agent.postgres.timelines import History, history_name
 from agent.settings.model import Settings
 from agent.settings.retention import is_suspiciously_short
@@ -81,7 +81,7 @@ class Archive:
             destination = OutsideTool(settings, layout, children, view)
         self._pusher = Pusher(destination, layout, self._backlog, self._push_stats, view)
         self._fetcher = Fetcher(destination, layout, self._backlog, view, changed)
-        session = Session(
+        session = SqlSession(
             layout.run, settings.pgport, settings.postgres_user, other_databases=settings_databases(settings)
         )
         self._standby_retention = StandbyWalRetention(
@@ -284,7 +284,7 @@ class Archive:
                 return (await self._catalog_cache.fresh()).history
         return view.history
 
-    async def secure_backlog(self, *, copy: bool = False) -> None:
+    async def spool_unarchived_wal(self, *, copy: bool = False) -> None:
         """Saves unarchived WAL in the spool.
 
         Call it with PostgreSQL down, before it starts as a standby. Pass `copy` before a rewind or a new clone, which

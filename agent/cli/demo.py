@@ -20,7 +20,7 @@ import click
 from agent.cli.tables import cluster_view, console
 from agent.cli.target import Target
 from agent.postgres.programs import find_programs
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.settings.model import Settings
 from agent.wire.errors import OperationalError
 from agent.wire.status import ClusterReply, Status
@@ -96,7 +96,7 @@ def demo() -> None:
         click.echo(f"Starting {_SIZE} members with PostgreSQL {programs.version} in {directory} ...\n")
         for member in members:
             member.start(shared)
-        console().print(cluster_view(_wait_until_ready(members, Source({}).load_each())))
+        console().print(cluster_view(_wait_until_ready(members, SettingsSource({}).load_each())))
         click.echo(_advice(members, shared, programs / "psql"))
         _keep_running(members, shared)
 

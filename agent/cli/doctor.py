@@ -15,7 +15,7 @@ from agent.cli.tables import print_json, printable
 from agent.cli.target import Target
 from agent.client import CallFailed, Client
 from agent.control.proxy import may_be_in_mesh
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.settings.values import parse_timeout
 from agent.wire.address import normal_address, split_address
 from agent.wire.errors import ConfigError
@@ -52,7 +52,7 @@ def doctor(
       pgpod doctor pgpod-1.pgpod
       pgpod doctor --all pgpod-rw
     """
-    settings = Source(os.environ, config).load_each()
+    settings = SettingsSource(os.environ, config).load_each()
     if not cluster and "cluster" in settings.model_fields_set:
         cluster = settings.cluster
     try:

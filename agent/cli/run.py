@@ -12,9 +12,9 @@ from pydantic import SecretStr
 
 from agent.host import preparation
 from agent.main import run_agent
-from agent.postgres.preflight import place_warnings, settings_without_effect
+from agent.postgres.preflight import directory_warnings, settings_without_effect
 from agent.settings.credentials import hide_credentials
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.settings.values import write_duration, write_size
 from agent.system.log import start_logging
 from agent.wire.errors import ConfigError, OperationalError
@@ -28,11 +28,11 @@ _SIZES = ("ready_max_lag", "failover_max_lag")
 _LIKE_POSTGRES = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 
 
-def _serve(source: Source, *, until_bootstrapped: bool) -> None:
+def _serve(source: SettingsSource, *, until_bootstrapped: bool) -> None:
     settings = source.load()
     checked = preparation.check(source, settings)
     start_logging(settings.log_format, settings.log_level)
-    for sentence in [*source.unused_variables(), *place_warnings(checked.layout)]:
+    for sentence in [*source.unused_variables(), *directory_warnings(checked.layout)]:
         log.warning("%s", sentence)
     for sentence in settings_without_effect(settings, checked.layout):
         log.info("%s", sentence)
@@ -52,7 +52,7 @@ def run(config: Path | None, server_arguments: tuple[str, ...]) -> None:
     Example:
       PGDATA=/var/lib/postgresql/data POSTGRES_PASSWORD=secret pgpod run postgres -c work_mem=16MB
     """
-    _serve(Source(dict(os.environ), config, server_arguments), until_bootstrapped=False)
+    _serve(SettingsSource(dict(os.environ), config, server_arguments), until_bootstrapped=False)
 
 
 @click.command(context_settings=_LIKE_POSTGRES)
@@ -65,7 +65,7 @@ def bootstrap(config: Path | None, server_arguments: tuple[str, ...]) -> None:
     Example, in a Job with a sidecar:
       pgpod wait-proxy --quit -- pgpod bootstrap
     """
-    _serve(Source(dict(os.environ), config, server_arguments), until_bootstrapped=True)
+    _serve(SettingsSource(dict(os.environ), config, server_arguments), until_bootstrapped=True)
 
 
 @click.command(context_settings=_LIKE_POSTGRES)
@@ -78,7 +78,7 @@ def check(config: Path | None, server_arguments: tuple[str, ...]) -> None:
     Example:
       pgpod check --config pgpod.yaml
     """
-    source = Source(dict(os.environ), config, server_arguments)
+    source = SettingsSource(dict(os.environ), config, server_arguments)
     settings = source.load()
     if refused := preparation.check_files(settings):
         raise ConfigError(refused[0])

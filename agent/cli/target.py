@@ -16,7 +16,7 @@ import click
 from agent.client import CallFailed, Client, Reply
 from agent.control.proxy import may_be_in_mesh
 from agent.postgres.layout import Layout
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets, read_secret_file
 from agent.system.trust import verifying_context
@@ -138,6 +138,6 @@ def connection_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON.")
     @functools.wraps(command)
     def with_target(address: str | None, token_file: Path | None, config: Path | None, **others: Any) -> None:
-        command(target=Target.of(Source(os.environ, config).load_each(), address, token_file), **others)
+        command(target=Target.of(SettingsSource(os.environ, config).load_each(), address, token_file), **others)
 
     return with_target

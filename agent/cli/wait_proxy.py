@@ -13,7 +13,7 @@ from functools import partial
 import click
 
 from agent.control.proxy import quit_proxy, wait_for_proxy
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.settings.model import Settings
 from agent.system.children import Children
 from agent.wire.errors import ConfigError, OperationalError
@@ -46,7 +46,7 @@ def wait_proxy(then_quit: bool, command: Sequence[str]) -> None:
 
 def _load(*more_variables: str) -> Settings:
     environ = {name: value for name, value in os.environ.items() if name.startswith(_OWN_VARIABLES + more_variables)}
-    return Source(environ | {"PGPOD_NAME": "any"}).load_each()
+    return SettingsSource(environ | {"PGPOD_NAME": "any"}).load_each()
 
 
 async def _wait_and_run(command: Sequence[str], then_quit: bool) -> int:

@@ -115,7 +115,7 @@ class LocalDataDirectory:
     async def prepare_to_be_copied(self) -> dict[str, str]:
         layout = self._layout
         await asyncio.to_thread(tablespaces.check_present, layout.pgdata, f"{self._name} cannot be copied")
-        await asyncio.to_thread(locations.remove_closed_lost_and_found, layout)
+        await asyncio.to_thread(locations.remove_unreadable_lost_and_found, layout)
         if closed := await asyncio.to_thread(foreign_files.unreadable, layout):
             raise OperationalError(
                 f"PostgreSQL on {self._name} may not read {closed[0]}, so it cannot be copied; "

@@ -8,8 +8,8 @@ from agent.member.interfaces import LoadedSettings, ReplayState, ServerActivity
 from agent.postgres import roles
 from agent.postgres.control_file import SHARED_LIMITS
 from agent.postgres.layout import Layout
-from agent.postgres.sample import PATIENCE_SECONDS, Sample, Sampler
-from agent.postgres.session import Session, settings_databases
+from agent.postgres.sample import SAMPLE_TIMEOUT_SECONDS, Sample, Sampler
+from agent.postgres.session import SqlSession, settings_databases
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets
 from agent.system.processes import signal_all
@@ -53,13 +53,13 @@ class LocalDatabase:
         self._quick_session = self._connect()
         self._sampler = Sampler(self._quick_session)
 
-    def _connect(self) -> Session:
+    def _connect(self) -> SqlSession:
         settings = self._settings
         others = settings_databases(settings)
-        return Session(self._layout.run, settings.pgport, settings.postgres_user, other_databases=others)
+        return SqlSession(self._layout.run, settings.pgport, settings.postgres_user, other_databases=others)
 
     async def quick_query(self, statement: str, parameters: Sequence[Any] | None = None) -> list[dict[str, Any]]:
-        return await self._quick_session.query(statement, parameters, timeout=PATIENCE_SECONDS)
+        return await self._quick_session.query(statement, parameters, timeout=SAMPLE_TIMEOUT_SECONDS)
 
     async def sample(self) -> Sample:
         return await self._sampler.take()
@@ -116,12 +116,12 @@ class LocalDatabase:
     async def roles_version(self) -> object:
         return await roles.own_roles_version(self.session)
 
-    async def keep_roles(self) -> str:
-        await roles.keep_roles(self.session, self._settings, self._secrets)
+    async def ensure_roles(self) -> str:
+        await roles.ensure_roles(self.session, self._settings, self._secrets)
         return self.session.database
 
     async def set_superuser_password(self, password: str) -> None:
-        await roles.keep_password(self.session, self._settings.postgres_user, password)
+        await roles.ensure_password(self.session, self._settings.postgres_user, password)
 
     def close(self) -> None:
         self.session.close()

@@ -101,7 +101,7 @@ class InitScripts:
 
     def _may(self, access: int, script: Path) -> bool:
         account = self._local.layout.account
-        return account.may(access, script) and not account.first_closed_directory(script)
+        return account.may(access, script) and not account.first_inaccessible_directory(script)
 
     def _command(self, script: Path, source: Path) -> list[str | Path]:
         in_shell: list[str | Path] = ["bash", "-c", _SHELL.read_text(), script, self._shell_state]

@@ -16,8 +16,8 @@ from agent.postgres.access import NEW_HBA, after_init_scripts, read_own_rules
 from agent.postgres.conf_text import assignments, quote_name
 from agent.postgres.control_file import ClusterState, read_control_file
 from agent.postgres.postmaster import Postmaster, ShutdownTimeouts
-from agent.postgres.roles import keep_database, keep_password, keep_roles
-from agent.postgres.session import Session
+from agent.postgres.roles import ensure_database, ensure_password, ensure_roles
+from agent.postgres.session import SqlSession
 from agent.settings.wal_dir import split_initdb_arguments
 from agent.system.files import write_atomically
 from agent.system.processes import server_processes, signal_all
@@ -111,7 +111,7 @@ async def _set_up(
     layout, settings = local.layout, local.settings
     sockets = layout.run / "init"
     server = Postmaster(layout.staging, local.programs, local.children)
-    session = Session(sockets, settings.pgport, settings.postgres_user)
+    session = SqlSession(sockets, settings.pgport, settings.postgres_user)
     config = local.config.render_private(layout.staging, sockets, parameters)
     listen_settings = _listen_settings(local, sockets) if any(script.suffix == ".sh" for script in scripts) else ""
     runner = InitScripts(local, sockets, _nss_wrapper_environment(local), announce)
@@ -124,10 +124,10 @@ async def _set_up(
         server.start(config)
         await poll(has_started, _INITDB_SECONDS)
         if not server.is_ready:
-            raise OperationalError(server.describe_end())
+            raise OperationalError(server.describe_exit_cause())
         await _set_up_superuser(local, session, has_temporary_password)
-        await keep_database(session, settings.postgres_db or settings.postgres_user, settings.postgres_user)
-        await keep_roles(session, settings, local.secrets)
+        await ensure_database(session, settings.postgres_db or settings.postgres_user, settings.postgres_user)
+        await ensure_roles(session, settings, local.secrets)
         uses_md5 = await session.query("select where current_setting('password_encryption') = 'md5'")
         # The official image's choice too: the usual closing rule would refuse every password that is stored as MD5.
         keeps_md5 = bool(uses_md5) and "postgres_host_auth_method" not in settings.model_fields_set
@@ -143,7 +143,7 @@ async def _set_up(
         await server.stop(ShutdownTimeouts(lambda: _INITDB_SECONDS, for_archiver=_INITDB_SECONDS))
     finally:
         session.close()
-        await server.kill(gently=True)
+        await server.kill(sigquit_first=True)
         server.forget()
         runner.close()
         await finish_in_thread(lambda: script_links.remove_links(layout))
@@ -165,10 +165,10 @@ def _finish_access_rules(local: Installation, shown_rule: str, *, keeps_rule: bo
         log.warning("an init script added %r, which is in force and asks for no password", rule)
 
 
-async def _set_up_superuser(local: Installation, session: Session, has_temporary_password: bool) -> None:
+async def _set_up_superuser(local: Installation, session: SqlSession, has_temporary_password: bool) -> None:
     settings = local.settings
     if password := local.secrets.read("postgres_password"):
-        await keep_password(session, settings.postgres_user, password)
+        await ensure_password(session, settings.postgres_user, password)
     elif has_temporary_password:
         await session.query(SQL("alter role {} password null").format(Identifier(settings.postgres_user)))
 

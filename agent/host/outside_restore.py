@@ -46,7 +46,7 @@ class LocalOutsideRestore:
         return (self._pgdata / prepared.UNDER_WAY).exists()
 
     def check_may_recover(self) -> None:
-        if self._local.settings.archive_command and prepared.is_not_to_archive(self._pgdata):
+        if self._local.settings.archive_command and prepared.has_archiving_disabled(self._pgdata):
             raise OperationalError(
                 "PGDATA was restored with archive_mode = off, and PGPOD_ARCHIVE_COMMAND would archive it all the same, "
                 "perhaps into its source's repository; unset that setting, or, if the repository is this cluster's "

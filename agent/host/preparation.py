@@ -15,9 +15,9 @@ from agent.postgres import access, locations, script_links, wal_move
 from agent.postgres.control_file import read_control_file
 from agent.postgres.data_directory import major_version
 from agent.postgres.layout import Layout
-from agent.postgres.preflight import check_place
+from agent.postgres.preflight import check_directories
 from agent.postgres.programs import Programs, find_programs
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.settings.model import SECRETS, Settings, variable_name
 from agent.settings.secrets import Secrets
 from agent.system.files import write_atomically
@@ -38,7 +38,7 @@ _LIBPQ_VARIABLES = (
 
 @dataclass(frozen=True)
 class Checked:
-    source: Source
+    source: SettingsSource
     settings: Settings
     secrets: Secrets
     certificates: Certificates
@@ -63,14 +63,14 @@ def check_files(settings: Settings) -> list[str]:
     return check_queries(settings)
 
 
-def check(source: Source, settings: Settings) -> Checked:
+def check(source: SettingsSource, settings: Settings) -> Checked:
     check_files(settings)
     layout = Layout.of(settings)
     try:
         is_being_rewound = layout.state.is_dir() and IntentStore(StateDirectory(layout), Notifier()).value.is_rewinding
         # First, since another version's control file may not be readable.
         programs = find_programs(settings.bindir, major_version(layout.pgdata))
-        check_place(settings, layout, is_being_rewound=is_being_rewound)
+        check_directories(settings, layout, is_being_rewound=is_being_rewound)
     except OSError as error:
         raise ConfigError(
             f"PGDATA is {str(settings.pgdata)!r}, and {error.filename} cannot be read ({error.strerror}); "
@@ -95,7 +95,7 @@ def scrub_environment(layout: Layout) -> dict[str, str]:
         os.environ.pop(name, None)
     secret_names = {variable_name(key) for key in SECRETS}
     environment = {name: value for name, value in os.environ.items() if name not in secret_names}
-    if layout.account.is_borrowed or "HOME" not in environment:
+    if layout.account.is_other_user or "HOME" not in environment:
         entry = layout.account.passwd_entry
         environment["HOME"] = entry.pw_dir if entry else "/"
     return environment
@@ -121,7 +121,7 @@ def occupy(checked: Checked) -> int:
     wal_move.relink_remounted(layout)
     control, intent = read_control_file(layout.pgdata), IntentStore(StateDirectory(layout), Notifier()).value
     has_run_it = control is not None and bool(intent.volume) and intent.system_id in (None, control.system_id)
-    access.settle_closing_rule(layout, has_run_this_data=has_run_it)
+    access.migrate_closing_rule(layout, has_run_this_data=has_run_it)
     shutil.rmtree(layout.run, ignore_errors=True)
     account.make_directory(layout.run)
     if not checked.secrets.read("token"):

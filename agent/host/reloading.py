@@ -20,7 +20,7 @@ from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
 from agent.postgres.server_log import parse_lines
 from agent.settings.credentials import hide_credentials
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
 from agent.settings.yaml_file import read_limited
 from agent.system.children import Children, describe_exit
@@ -70,7 +70,7 @@ class Reloader:
         database: LocalDatabase,
         archive: Archive,
         certificates: Certificates,
-        source: Source,
+        source: SettingsSource,
     ) -> None:
         self._member = member = core.member
         self._config = core.config

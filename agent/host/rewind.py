@@ -53,10 +53,10 @@ _PASSING_REWIND_FAILURES = (
 def _clear_way_for_rewind(layout: Layout) -> dict[str, str]:
     """Returns the links in PGDATA."""
     layout.pgdata.chmod(0o700)
-    locations.shelter_from_rewind(layout)
-    locations.remove_closed_lost_and_found(layout)
+    locations.protect_set_aside_from_rewind(layout)
+    locations.remove_unreadable_lost_and_found(layout)
     own_configuration.save(layout)
-    foreign_files.make_way_for_rewind(layout)
+    foreign_files.make_replaceable_for_rewind(layout)
     return foreign_files.links(layout.pgdata)
 
 

@@ -185,7 +185,7 @@ class HealthMonitor:
 
     async def _check_responsiveness(self, sample: Sample | None) -> None:
         postmaster, error = self._member.postmaster, self._member.observer.error
-        answers = sample is not None or (error is not None and error.is_answer) or await self._answers_slowly()
+        answers = sample is not None or (error is not None and error.is_from_server) or await self._answers_slowly()
         accepts = answers and await postmaster.accepts_connections(_ANSWER_SECONDS)
         self.refuses_connections = answers and not accepts and postmaster.is_ready
         if accepts:

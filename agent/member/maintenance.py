@@ -77,7 +77,7 @@ class PrimaryMaintenance:
         async with self._lock:
             if member.observer.is_primary:
                 version = await member.database.roles_version()
-                self._granted_in = await member.database.keep_roles()
+                self._granted_in = await member.database.ensure_roles()
                 self._roles_version = version
             if member.observer.is_primary and self._owes_checkpoint():
                 await member.database.checkpoint(_CHECKPOINT_SECONDS, switch_wal=member.settings.archives)

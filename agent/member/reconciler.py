@@ -82,7 +82,7 @@ class Reconciler:
             if self._task:
                 self._task.cancel()
                 await asyncio.wait([self._task])
-            await member.postmaster.kill(gently=True)
+            await member.postmaster.kill(sigquit_first=True)
             await member.permit.close()
 
     def _on_change(self) -> None:

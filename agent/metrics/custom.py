@@ -14,7 +14,7 @@ from agent.metrics.queries import QueryFiles
 from agent.metrics.query_file import Query, version_matches
 from agent.metrics.query_rows import page_of
 from agent.metrics.result_limit import BYTES_COLUMN, MOST_BYTES, is_too_large, limited
-from agent.postgres.session import Session, SqlError, SqlTimeout
+from agent.postgres.session import SqlError, SqlSession, SqlTimeout
 from agent.settings.model import Settings
 from agent.wire.errors import OperationalError
 
@@ -41,7 +41,7 @@ class _Result:
 
 
 class CustomQueries:
-    def __init__(self, settings: Settings, version: str, connect: Callable[[str], Session]) -> None:
+    def __init__(self, settings: Settings, version: str, connect: Callable[[str], SqlSession]) -> None:
         self._files = QueryFiles(settings.queries)
         self._default_database = settings.app_db or settings.app_user or settings.postgres_db or _ANY_DATABASE
         self._version = version
@@ -123,9 +123,9 @@ class _QueryRunner:
     A connection that stayed open would block DROP DATABASE.
     """
 
-    def __init__(self, connect: Callable[[str], Session]) -> None:
+    def __init__(self, connect: Callable[[str], SqlSession]) -> None:
         self._connect = connect
-        self._open: tuple[str, Session] | None = None
+        self._open: tuple[str, SqlSession] | None = None
         self._deadline = time.monotonic() + ALL_QUERIES_SECONDS
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from agent.metrics.statistics import QUICK_VIEWS, SIZE_VIEWS, Statement
 from agent.postgres.config import MONITOR_ROLE
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
-from agent.postgres.session import Session, SqlError, SqlTimeout, settings_databases
+from agent.postgres.session import SqlError, SqlSession, SqlTimeout, settings_databases
 from agent.settings.model import Settings
 from agent.system.waiting import TaskOwner
 from agent.wire.status import Status
@@ -67,10 +67,10 @@ class Metrics:
         self._background = TaskOwner()
         self._scrape: asyncio.Task[bytes] | None = None
 
-    def _connect(self, database: str, search_path: str = "pg_catalog,public") -> Session:
+    def _connect(self, database: str, search_path: str = "pg_catalog,public") -> SqlSession:
         settings = {"default_transaction_read_only": "on", "statement_timeout": "2s", "search_path": search_path}
         port = self._settings.pgport
-        return Session(
+        return SqlSession(
             self._layout.run,
             port,
             MONITOR_ROLE,
@@ -139,7 +139,7 @@ class Metrics:
 
     async def _collect(self, name: str, statement: Statement, page: Page) -> SqlError | None:
         error = await self._read_into(page, statement)
-        if error and error.is_answer and self._session.is_connected:
+        if error and error.is_from_server and self._session.is_connected:
             # A DBA may have revoked or broken one view. The others are still worth having.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_STATEMENT_SECONDS):

@@ -141,7 +141,7 @@ def inherit_closing_rule(layout: Layout, data: Path) -> None:
             layout.account.own(data / INHERITED_RULE)
 
 
-def settle_closing_rule(layout: Layout, *, has_run_this_data: bool) -> None:
+def migrate_closing_rule(layout: Layout, *, has_run_this_data: bool) -> None:
     """Migrates a state directory of the first release, once. Call it before anything else is stored there."""
     with suppress(OSError):
         if not (layout.state / _MIGRATED_MARKER).exists():

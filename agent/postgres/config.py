@@ -155,7 +155,7 @@ class Configuration:
         if not os.access(directory, os.W_OK):
             return False
         found, account = directory.stat(), self._layout.account
-        return not account.is_borrowed or found.st_uid == account.uid or bool(found.st_mode & 0o002)
+        return not account.is_other_user or found.st_uid == account.uid or bool(found.st_mode & 0o002)
 
     def _hba(self, user_lines: Sequence[str], rules: OwnRules, inherits_rule: bool) -> str:
         superuser, method = quote_name(self._settings.postgres_user), self._settings.postgres_host_auth_method

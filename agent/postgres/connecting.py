@@ -67,7 +67,7 @@ class SqlError(OperationalError):
         self.sqlstate = sqlstate
 
     @property
-    def is_answer(self) -> bool:
+    def is_from_server(self) -> bool:
         """PostgreSQL itself sent the error, so it is alive."""
         return self.sqlstate is not None
 

@@ -50,7 +50,7 @@ def links(pgdata: Path) -> dict[str, str]:
     return found
 
 
-def make_way_for_rewind(layout: Layout) -> None:
+def make_replaceable_for_rewind(layout: Layout) -> None:
     """Makes these files writable, or moves them aside.
 
     pg_rewind replaces them all, and failing half-way would ruin the data.

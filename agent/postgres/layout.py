@@ -94,6 +94,11 @@ def _run_directory(pgdata: Path, state: Path, account: Account) -> Path:
         path = Path(parent, name)
         is_foreign = os.path.lexists(path) and (path.is_symlink() or path.stat().st_uid != account.uid)
         is_plain = re.fullmatch(rf"[\w/.-]{{1,{_LONGEST_SOCKET_DIRECTORY}}}", str(path), re.ASCII)
-        if is_plain and os.access(parent, os.W_OK) and not is_foreign and not account.first_closed_directory(path):
+        if (
+            is_plain
+            and os.access(parent, os.W_OK)
+            and not is_foreign
+            and not account.first_inaccessible_directory(path)
+        ):
             return path
     return state / "run"

@@ -276,7 +276,7 @@ def discard_set_aside_parts(layout: Layout) -> None:
             shutil.rmtree(discarded, ignore_errors=True)
 
 
-def shelter_from_rewind(layout: Layout) -> None:
+def protect_set_aside_from_rewind(layout: Layout) -> None:
     """Moves set-aside data to the state directory, since pg_rewind deletes whatever the primary lacks."""
     for location in in_use(layout).values():
         for part in sorted(work_area(layout, location).glob("data-*")):
@@ -304,7 +304,7 @@ def _copy_to_state(layout: Layout, part: Path, destination: Path) -> None:
     log.warning("the old data in %s is now in %s, since pg_rewind would delete it", part, destination)
 
 
-def remove_closed_lost_and_found(layout: Layout) -> None:
+def remove_unreadable_lost_and_found(layout: Layout) -> None:
     """Removes an empty, unreadable lost+found, since pg_rewind must read every directory. fsck creates it again."""
     for location in in_use(layout).values():
         with suppress(OSError):

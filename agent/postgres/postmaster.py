@@ -28,14 +28,14 @@ _ERRORS_KEPT = 3
 class ShutdownTimeouts:
     """How long a shutdown waits for each thing, in seconds from its beginning."""
 
-    in_all: Callable[[], float]
+    overall: Callable[[], float]
     """The overall limit. It is called repeatedly, since a signal or the Lease's deadline can shorten it."""
     for_replicas: float = 2
     for_archiver: float = 1
     """The wait for the archiver, counted from when the checkpoint is written and the WAL senders are gone."""
-    spared_senders: Collection[int] = ()
-    """WAL senders that get `for_spared` instead."""
-    for_spared: float = 3
+    priority_senders: Collection[int] = ()
+    """WAL senders that get `for_priority_senders` instead."""
+    for_priority_senders: float = 3
 
 
 class Postmaster:
@@ -125,7 +125,7 @@ class Postmaster:
                 self._recent_errors = [*self._recent_errors, record.message][-_ERRORS_KEPT:]
             self._on_record(record)
 
-    def describe_end(self) -> str:
+    def describe_exit_cause(self) -> str:
         if self._reader:
             self._reader.drain()
         code = self.child.code if self.child else None
@@ -179,10 +179,10 @@ class Postmaster:
             is_only_archiving = (
                 only_archiver_since is not None and waited - only_archiver_since >= timeouts.for_archiver
             )
-            return not self.is_alive or is_only_archiving or waited >= timeouts.in_all()
+            return not self.is_alive or is_only_archiving or waited >= timeouts.overall()
 
         await poll(has_finished, float("inf"))
-        await self.kill(gently=True)
+        await self.kill(sigquit_first=True)
 
     def _terminate_overdue_senders(self, timeouts: ShutdownTimeouts, waited: float) -> bool:
         """Terminates WAL senders that are out of time, and returns whether there are any.
@@ -191,17 +191,17 @@ class Postmaster:
         """
         senders = self._processes_titled(": walsender ")
         for pid in senders:
-            if waited >= (timeouts.for_spared if pid in timeouts.spared_senders else timeouts.for_replicas):
+            if waited >= (timeouts.for_priority_senders if pid in timeouts.priority_senders else timeouts.for_replicas):
                 signal_all([pid], signal.SIGTERM)
                 signal_all([pid], signal.SIGCONT)
         return bool(senders)
 
-    async def kill(self, *, gently: bool = False) -> None:
+    async def kill(self, *, sigquit_first: bool = False) -> None:
         """Ends every process of the server, since a postmaster that was killed leaves its children running."""
         if not (child := self.child):
             return
         self.is_stopping |= self.is_alive
-        if gently and self.is_alive:
+        if sigquit_first and self.is_alive:
             child.signal(signal.SIGQUIT)
             with suppress(TimeoutError):
                 await asyncio.wait_for(child.wait(), _IMMEDIATE_SHUTDOWN_SECONDS)

@@ -17,7 +17,7 @@ from agent.wire.errors import ConfigError
 _CAPABILITIES_TO_SWITCH_USER = 0b11101011
 
 
-def check_place(settings: Settings, layout: Layout, *, is_being_rewound: bool) -> None:
+def check_directories(settings: Settings, layout: Layout, *, is_being_rewound: bool) -> None:
     pgdata = layout.pgdata
     where = f"PGDATA is {str(settings.pgdata)!r}"
     _check_capabilities(layout)
@@ -54,7 +54,7 @@ def check_place(settings: Settings, layout: Layout, *, is_being_rewound: bool) -
         )
 
 
-def place_warnings(layout: Layout) -> list[str]:
+def directory_warnings(layout: Layout) -> list[str]:
     """Warns of a mounted volume that does not hold the data.
 
     The first release initialized such data without refusing.
@@ -96,7 +96,7 @@ def _unused_volume(pgdata: Path) -> Path | None:
 
 def _check_capabilities(layout: Layout) -> None:
     held = re.search(r"^CapEff:\s*(\w+)", Path("/proc/self/status").read_text(), re.MULTILINE)
-    if layout.account.is_borrowed and held and ~int(held[1], 16) & _CAPABILITIES_TO_SWITCH_USER:
+    if layout.account.is_other_user and held and ~int(held[1], 16) & _CAPABILITIES_TO_SWITCH_USER:
         raise ConfigError(
             "pgpod runs as root without the capabilities to run PostgreSQL as another user; "
             f"run it as user {layout.account.uid}, which needs none (--user, or runAsUser)"
@@ -104,7 +104,7 @@ def _check_capabilities(layout: Layout) -> None:
 
 
 def _check_access(where: str, path: Path, layout: Layout) -> None:
-    if closed := layout.account.first_closed_directory(path):
+    if closed := layout.account.first_inaccessible_directory(path):
         raise ConfigError(f"{where}, and PostgreSQL's user may not enter {closed}; open it, or choose another place")
     existing = next(place for place in (path, *path.parents) if os.path.lexists(place))
     if not existing.is_dir():

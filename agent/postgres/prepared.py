@@ -38,7 +38,7 @@ def recovery_settings(*files: Path) -> dict[str, str]:
     return {name: value for name, value in found.items() if name.startswith(wanted) and value}
 
 
-def is_not_to_archive(pgdata: Path) -> bool:
+def has_archiving_disabled(pgdata: Path) -> bool:
     """Whether the restore tool turned archive_mode off, to keep a copy from writing into its source's repository."""
     mode = read_settings(pgdata / "postgresql.auto.conf").get("archive_mode")
     return mode is not None and mode.value.lower() in ("off", "false", "no", "0")

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agent.postgres.connecting import WAL_SENDER_APPLICATION
-from agent.postgres.session import Session, SqlError, SqlTimeout
+from agent.postgres.session import SqlError, SqlSession, SqlTimeout
 from agent.system import clock
 from agent.wire.lsn import parse_lsn
 
 # Callers wait this long, so that a status takes under a second. The query itself may run for longer, so that a short
 # stall does not cost the connection.
-PATIENCE_SECONDS = 0.7
+SAMPLE_TIMEOUT_SECONDS = 0.7
 _QUERY_SECONDS = 3
 _NOT_IN_RECOVERY = "55000"
 
@@ -116,7 +116,7 @@ class Sample:
 class Sampler:
     """Concurrent callers share the next query. They never join one that has begun, so every answer is fresh."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: SqlSession) -> None:
         self._session = session
         self._waiting: list[asyncio.Future[Sample]] = []
         self._task: asyncio.Task[None] | None = None
@@ -125,7 +125,7 @@ class Sampler:
         """Raises `SqlError`."""
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Sample] = loop.create_future()
-        timer = loop.call_later(PATIENCE_SECONDS, _time_out, future)
+        timer = loop.call_later(SAMPLE_TIMEOUT_SECONDS, _time_out, future)
         self._waiting.append(future)
         if self._task is None:
             self._task = asyncio.create_task(self._serve())
@@ -168,4 +168,4 @@ class Sampler:
 
 def _time_out(future: "asyncio.Future[Sample]") -> None:
     if not future.done():
-        future.set_exception(SqlTimeout(f"PostgreSQL did not answer within {PATIENCE_SECONDS:g}s"))
+        future.set_exception(SqlTimeout(f"PostgreSQL did not answer within {SAMPLE_TIMEOUT_SECONDS:g}s"))

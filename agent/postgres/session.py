@@ -28,7 +28,7 @@ from agent.postgres.connecting import (
 )
 from agent.settings.model import Settings
 
-__all__ = ["TOO_MANY_CONNECTIONS", "USUAL_DATABASE", "Session", "SqlError", "SqlTimeout", "settings_databases"]
+__all__ = ["TOO_MANY_CONNECTIONS", "USUAL_DATABASE", "SqlError", "SqlSession", "SqlTimeout", "settings_databases"]
 
 USUAL_DATABASE = "postgres"
 # CREATE DATABASE and DROP DATABASE wait five seconds for other sessions to leave.
@@ -50,7 +50,7 @@ def settings_databases(settings: Settings) -> list[str]:
     return [name for name in named if name]
 
 
-class Session:
+class SqlSession:
     """Connects at first use, and reconnects after a loss. Queries run one at a time."""
 
     def __init__(

@@ -38,7 +38,7 @@ _ARGUMENTS_WITH_A_SETTING = {
 
 
 @dataclass(frozen=True)
-class Source:
+class SettingsSource:
     """Where settings come from; kept so that they can be read again."""
 
     environ: Mapping[str, str]

@@ -29,7 +29,7 @@ class Account:
         return cls(_NOBODY, _NOBODY)
 
     @property
-    def is_borrowed(self) -> bool:
+    def is_other_user(self) -> bool:
         return self.uid != os.geteuid()
 
     @property
@@ -45,11 +45,11 @@ class Account:
         return os.getgrouplist(entry.pw_name, self.gid) if entry else [self.gid]
 
     def own(self, path: Path) -> None:
-        if self.is_borrowed:
+        if self.is_other_user:
             os.chown(path, self.uid, self.gid, follow_symlinks=False)
 
     def own_tree(self, root: Path) -> None:
-        if self.is_borrowed:
+        if self.is_other_user:
             for directory, directories, files in os.walk(root):
                 for name in directories + files:
                     self.own(Path(directory, name))
@@ -65,7 +65,7 @@ class Account:
 
     def may(self, access: int, path: Path) -> bool:
         """`os.access` for this account. If it is not the agent's own user, only the mode bits are checked."""
-        if not self.is_borrowed:
+        if not self.is_other_user:
             return os.access(path, access)
         try:
             found = path.stat()
@@ -74,10 +74,10 @@ class Account:
         shift = 6 if found.st_uid == self.uid else 3 if found.st_gid in self.groups else 0
         return found.st_mode >> shift & access == access
 
-    def first_closed_directory(self, path: Path) -> Path | None:
+    def first_inaccessible_directory(self, path: Path) -> Path | None:
         """The directory on the way to `path` that this account may not enter, if any."""
         groups = self.groups
-        for parent in reversed(path.resolve().parents) if self.is_borrowed else ():
+        for parent in reversed(path.resolve().parents) if self.is_other_user else ():
             if parent.exists():
                 found = parent.stat()
                 as_other = stat.S_IXGRP if found.st_gid in groups else stat.S_IXOTH

@@ -131,7 +131,7 @@ class Children:
                 os._exit(1)
             signal.pthread_sigmask(signal.SIG_SETMASK, held_signals)
 
-        account = self._account if self._account and self._account.is_borrowed else None
+        account = self._account if self._account and self._account.is_other_user else None
         try:
             process = subprocess.Popen(
                 argv,

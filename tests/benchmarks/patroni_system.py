@@ -92,7 +92,7 @@ class Patroni(System):
         """Patroni cannot run PostgreSQL as root, and must still read a checkout that only root may."""
         user = [f"--reuid={self.account.uid}", f"--regid={self.account.gid}", "--clear-groups"]
         may_read = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
-        return [program("setpriv"), *user, *may_read] if self.account.is_borrowed else []
+        return [program("setpriv"), *user, *may_read] if self.account.is_other_user else []
 
     def agent_pids(self, node):
         """Without the reaper."""

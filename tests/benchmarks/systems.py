@@ -117,7 +117,7 @@ class ByHand(System):
     """No agent, and no check beyond what a lossless switchover needs."""
 
     def _as_postgres(self):
-        return {"user": self.account.uid} if self.account.is_borrowed else {}
+        return {"user": self.account.uid} if self.account.is_other_user else {}
 
     def _call(self, program, *arguments):
         argv = [postgres_bindir() / program, *map(str, arguments)]

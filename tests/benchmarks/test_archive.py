@@ -82,7 +82,10 @@ def test_a_backlog_beside_pgbackrest(scratch, results):
         system.stop(node)
 
         # The same segments, in the same data directory, with no agent in between.
-        home, user = scratch / "backlog/pgbackrest", {"user": system.account.uid} if system.account.is_borrowed else {}
+        home, user = (
+            scratch / "backlog/pgbackrest",
+            {"user": system.account.uid} if system.account.is_other_user else {},
+        )
         tool = f"{program('pgbackrest')} --stanza=main --pg1-path={node.pgdata} --repo1-path={home}/repo"
         tool += f" --lock-path={home}/lock --log-level-file=off"
         push = f"{tool} --spool-path={home}/spool --archive-async --process-max=4 --compress-type=zst"

@@ -9,7 +9,7 @@ from agent.control.interfaces import LeaseBackend
 from agent.control.kubernetes.api import KubernetesApi
 from agent.control.kubernetes.leases import KubernetesLeaseStore
 from agent.control.kubernetes.pods import Pods
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from tests.contract.control_plane import ControlPlane
 from tests.contract.link import Link
 
@@ -26,7 +26,7 @@ class RealControlPlane(ControlPlane):
         link = self._links[name] = Link(self._namespace.server.port, passes_on_hangup=False)
         self._cleanups.push_async_callback(link.close)
         environment = self._namespace.add_pod(name) | {"KUBERNETES_SERVICE_PORT": str(link.port)}
-        settings = Source(environment).load_each()
+        settings = SettingsSource(environment).load_each()
         with patch.dict(os.environ, environment):
             api = KubernetesApi(settings)
         self._cleanups.push_async_callback(api.close)

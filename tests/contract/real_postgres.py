@@ -19,7 +19,7 @@ from agent.main import build_host
 from agent.postgres.layout import Layout
 from agent.postgres.programs import find_programs
 from agent.postgres.timelines import parse_segment_name
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.settings.secrets import Secrets
 from agent.system.account import Account
 from agent.system.children import Children
@@ -82,7 +82,7 @@ class RealServer(Server):
             "POSTGRES_PASSWORD": "the-superusers-password",
             "POSTGRES_INITDB_ARGS": f"--wal-segsize={_SEGMENT_SIZE >> 20} --no-sync",
         }
-        settings = Source(environment).load_each().model_copy(update={"socket_dir": None})
+        settings = SettingsSource(environment).load_each().model_copy(update={"socket_dir": None})
         self.layout = layout = Layout.of(settings)
         for directory in (layout.state, layout.run):
             layout.account.make_directory(directory)

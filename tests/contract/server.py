@@ -112,7 +112,7 @@ class Server(ABC):
     async def start(self):
         await self.launch()
         await until(lambda: self.postmaster.is_ready or not self.postmaster.is_alive, f"{self.name} starts")
-        assert self.postmaster.is_ready, self.postmaster.describe_end()
+        assert self.postmaster.is_ready, self.postmaster.describe_exit_cause()
         return self
 
     async def start_standby(self, source=None):

@@ -13,7 +13,7 @@ from tests.harness.tools import lacking, program
 def as_postgres(member, command):
     """Runs a shell command as in the member's pod."""
     account = Account.for_data(member.pgdata)
-    user = {"user": account.uid, "group": account.gid, "extra_groups": []} if account.is_borrowed else {}
+    user = {"user": account.uid, "group": account.gid, "extra_groups": []} if account.is_other_user else {}
     env = member.environment | {"HOME": str(member.directory), "PYTHONPATH": ""}
     finished = subprocess.run(
         command, shell=True, env=env, cwd="/", capture_output=True, text=True, timeout=120, **user
@@ -53,11 +53,11 @@ def barman_cloud(directory, tool):
     account, packages = Account.for_data(directory), Path(sysconfig.get_path("purelib"))
     pythons = (Path(sys.executable), Path(f"/usr/bin/python3.{sys.version_info.minor}"))
     python = next(
-        (path.resolve() for path in pythons if path.exists() and not account.first_closed_directory(path)), None
+        (path.resolve() for path in pythons if path.exists() and not account.first_inaccessible_directory(path)), None
     )
     if not python:
         lacking(f"barman-cloud needs a Python 3.{sys.version_info.minor} that PostgreSQL's user can run")
-    if account.first_closed_directory(packages / "barman"):
+    if account.first_inaccessible_directory(packages / "barman"):
         wanted = ("barman", "boto", "dateutil", "jmespath", "psycopg2", "s3transfer", "six", "urllib3")
         (directory / "packages").mkdir(exist_ok=True)
         copies = [path for path in packages.iterdir() if path.name.startswith(wanted)]

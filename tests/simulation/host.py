@@ -214,20 +214,22 @@ class FakePostmaster:
             if not is_clean and self.was_ready and server.data.state is ClusterState.SHUT_DOWN:
                 is_clean = True
                 on_clean()
-            if not self.is_alive or waited >= timeouts.in_all():
+            if not self.is_alive or waited >= timeouts.overall():
                 break
-            moments = [timeouts.in_all(), waited + 0.25]
+            moments = [timeouts.overall(), waited + 0.25]
             for stream in list(server.senders):
-                limit = timeouts.for_spared if stream.pid in timeouts.spared_senders else timeouts.for_replicas
+                limit = (
+                    timeouts.for_priority_senders if stream.pid in timeouts.priority_senders else timeouts.for_replicas
+                )
                 if waited >= limit:
                     stream.close_sender()
                 else:
                     moments.append(limit)
             self._stirred.clear()
             await wait_for_event(self._stirred, min(moments) - waited)
-        await self.kill(gently=True)
+        await self.kill(sigquit_first=True)
 
-    async def kill(self, *, gently=False):
+    async def kill(self, *, sigquit_first=False):
         if self.process and self.is_alive:
             self.is_stopping = True
             self.process.end("was killed by its agent")
@@ -236,7 +238,7 @@ class FakePostmaster:
     def forget(self):
         self.process, self.is_alive, self.is_frozen = None, False, False
 
-    def describe_end(self):
+    def describe_exit_cause(self):
         return f"PostgreSQL {self.process.how_it_ended}"
 
     async def accepts_connections(self, timeout):
@@ -318,7 +320,7 @@ class NoArchive:
     async def run(self):
         await asyncio.get_running_loop().create_future()
 
-    async def secure_backlog(self, *, copy=False):
+    async def spool_unarchived_wal(self, *, copy=False):
         pass
 
     async def finish(self, seconds):

@@ -159,7 +159,7 @@ class FakeDatabase:
     async def roles_version(self):
         return await self._query(lambda _: 1)
 
-    async def keep_roles(self):
+    async def ensure_roles(self):
         return await self._query(lambda _: "postgres")
 
     async def set_superuser_password(self, password):

@@ -9,7 +9,7 @@ import pytest
 from agent.cli.main import pgpod
 from agent.metrics.catalog import built_in_families
 from agent.metrics.queries import check_queries
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.wire.errors import Code
 from agent.wire.status import Phase
 from agent.wire.warnings import WarningCode
@@ -37,7 +37,9 @@ def test_the_metrics_that_a_page_names_exist(page):
 def test_the_examples_of_files_load(tmp_path):
     for page in ("settings", "monitoring"):
         (tmp_path / page).write_text(re.search(r"```yaml\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)[1])
-    settings = Source({"PGDATA": "/data", "PGPOD_QUERIES": str(tmp_path / "monitoring")}, tmp_path / "settings").load()
+    settings = SettingsSource(
+        {"PGDATA": "/data", "PGPOD_QUERIES": str(tmp_path / "monitoring")}, tmp_path / "settings"
+    ).load()
     assert settings.parameters and check_queries(settings) == []
 
 

@@ -16,7 +16,7 @@ from agent.archive.storage.threads import LimitedThreads
 from agent.postgres import tablespaces
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
-from agent.postgres.session import Session, settings_databases
+from agent.postgres.session import SqlSession, settings_databases
 from agent.settings.model import Settings
 from agent.system.waiting import poll
 from agent.wire.archive import Backup, StoredTablespace, StoredTar
@@ -36,7 +36,7 @@ class BackupTaker:
         self._settings = settings
         self._layout = layout
         self._programs = programs
-        self._session = Session(
+        self._session = SqlSession(
             layout.run, settings.pgport, settings.postgres_user, other_databases=settings_databases(settings)
         )
         self._threads = LimitedThreads(4)

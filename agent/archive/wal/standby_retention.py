@@ -15,7 +15,7 @@ from agent.archive.wal.backlog import Backlog
 from agent.archive.wal.files import HEADER_BYTES, is_abandoned, is_segment, segment_problem
 from agent.postgres.layout import Layout
 from agent.postgres.postmaster import says_ready
-from agent.postgres.session import Session
+from agent.postgres.session import SqlSession
 from agent.postgres.timelines import SKIPPED_TIMELINE, History, history_name, parse_segment_name
 from agent.system.files import Record
 from agent.system.waiting import finish_in_thread
@@ -70,7 +70,7 @@ class StandbyWalRetention:
     def __init__(
         self,
         layout: Layout,
-        session: Session,
+        session: SqlSession,
         backlog: Backlog,
         stored_state: Callable[[], Record[StoredArchiveState]],
         view: Callable[[], ArchiveView],

@@ -59,7 +59,7 @@ class DataSteps:
         own = member.observer.position
         if not own or (fork := fork_passed(own.history, own.replayed, reply)) is None:
             return None
-        await member.archive.secure_backlog(copy=True)
+        await member.archive.spool_unarchived_wal(copy=True)
         saved = await self._provisioner.save_diverged_wal(own.history, fork, member.observer.segment_size)
         log.warning("rewinding to %s; the WAL past that point is saved in %s", format_lsn(fork), saved)
         self._announce(Phase.REWINDING, f"running pg_rewind against {source.address}; discarded WAL is in {saved}", 0)
@@ -92,7 +92,7 @@ class DataSteps:
         if intent.reinit != "discard" and not member.data.is_empty():
             await self._check_room(why, is_asked=bool(intent.reinit))
         self._announce(Phase.CLONING, f"setting the data aside to clone again, since {why}", None)
-        await member.archive.secure_backlog(copy=True)
+        await member.archive.spool_unarchived_wal(copy=True)
         await self._provisioner.set_aside(
             is_asked=bool(intent.reinit), discards=intent.reinit == "discard", is_half_rewound=intent.is_rewinding
         )

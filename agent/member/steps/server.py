@@ -56,7 +56,7 @@ class ServerSteps:
 
     async def start_standby(self) -> None:
         member = self._member
-        await member.archive.secure_backlog()
+        await member.archive.spool_unarchived_wal()
         if not (control := member.observer.read_control()):
             raise OperationalError(f"{member.data.path}/global/pg_control is missing or damaged; run `pgpod reinit`")
         await member.data.prepare_standby(control)
@@ -104,20 +104,20 @@ class ServerSteps:
         member, began = self._member, clock.now()
         intent, was_primary = member.intent, member.server.started_as is Role.PRIMARY
 
-        def in_all() -> float:
+        def overall() -> float:
             deadline = min(member.shutdown.deadline, member.permit.shutdown_deadline if was_primary else math.inf)
             return min(deadline - began, _HANDOVER_SHUTDOWN_SECONDS if intent.handover else _SHUTDOWN_SECONDS)
 
         if handover := intent.handover:
             spared = [sender["pid"] for sender in member.observer.senders if sender["applicationName"] == handover.name]
-            return ShutdownTimeouts(in_all, for_replicas=0.08, for_archiver=0, spared_senders=spared)
+            return ShutdownTimeouts(overall, for_replicas=0.08, for_archiver=0, priority_senders=spared)
         # The agent drains its own archive, but only PostgreSQL can run an archive_command of the data directory's.
         for_archiver = 0.3 if member.settings.archives else 5
-        return ShutdownTimeouts(in_all, for_archiver=for_archiver if intent.role is Role.PRIMARY else 0)
+        return ShutdownTimeouts(overall, for_archiver=for_archiver if intent.role is Role.PRIMARY else 0)
 
     def _after_crash(self) -> Outcome | None:
         member = self._member
-        end, is_disk_full = member.postmaster.describe_end(), member.is_disk_full
+        end, is_disk_full = member.postmaster.describe_exit_cause(), member.is_disk_full
         log.error("%s", end)
         member.server.note_crash(is_disk_full=is_disk_full)
         has_refused = member.postmaster.has_refused_to_start

@@ -29,7 +29,7 @@ def write_scripts(member, **scripts):
 
 def run_as_postgres(name, *arguments, pgdata):
     account = Account.for_data(pgdata)
-    user = {"user": account.uid, "group": account.gid} if account.is_borrowed else {}
+    user = {"user": account.uid, "group": account.gid} if account.is_other_user else {}
     subprocess.run([postgres_bindir() / name, "-D", pgdata, *arguments], cwd="/", check=True, timeout=120, **user)
 
 

@@ -40,7 +40,7 @@ def run(pgdata, program, *arguments):
         [postgres_bindir() / program, *arguments],
         env={"PGDATA": str(pgdata), "PGHOST": str(pgdata), "PGUSER": "postgres", "PATH": os.defpath, "LC_ALL": "C"},
         cwd=pgdata,
-        user=account.uid if account.is_borrowed else None,
+        user=account.uid if account.is_other_user else None,
         check=True,
         capture_output=True,
         text=True,

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from agent.metrics.queries import QueryFiles, check_queries
 from agent.metrics.query_file import Query, parse_query, version_matches
 from agent.metrics.query_rows import page_of
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.wire.errors import ConfigError, OperationalError
 from tests.harness.seeded import seeded
 
@@ -91,14 +91,14 @@ def test_a_directory_is_followed_and_a_spoilt_file_keeps_its_queries(tmp_path):
 )
 def test_a_bad_entry_is_named_and_spoils_no_other(tmp_path, entry, words):
     (tmp_path / "queries").write_text(ORDERS + entry)
-    [problem] = check_queries(Source({"PGPOD_QUERIES": str(tmp_path)}).load_each())
+    [problem] = check_queries(SettingsSource({"PGPOD_QUERIES": str(tmp_path)}).load_each())
     assert "custom query bad" in problem and words in problem
     assert list(QueryFiles([tmp_path]).load().queries) == ["orders"]
 
 
 def test_a_missing_file_is_a_bad_setting(tmp_path):
     with pytest.raises(ConfigError, match=r"PGPOD_QUERIES.*gone\.yaml.*check the path"):
-        check_queries(Source({"PGPOD_QUERIES": str(tmp_path / "gone.yaml")}).load_each())
+        check_queries(SettingsSource({"PGPOD_QUERIES": str(tmp_path / "gone.yaml")}).load_each())
 
 
 @pytest.mark.parametrize(

@@ -155,11 +155,11 @@ def test_access_ends_where_a_file_is_missing(data, missing):
 @pytest.mark.parametrize("was_run_by_the_first_release", [True, False])
 def test_data_that_the_first_release_ran_keeps_its_rule_until_a_person_drops_it(data, was_run_by_the_first_release):
     data.write(**{"pg_hba.conf": ONE_ROLE})
-    access.settle_closing_rule(data.layout, has_run_this_data=was_run_by_the_first_release)
+    access.migrate_closing_rule(data.layout, has_run_this_data=was_run_by_the_first_release)
     if was_run_by_the_first_release:
         assert (data.rules(), data.warnings) == ([ONE_ROLE, CLOSING], ["access_widened"])
         (data.layout.pgdata / access.INHERITED_RULE).unlink()
-    access.settle_closing_rule(data.layout, has_run_this_data=True)
+    access.migrate_closing_rule(data.layout, has_run_this_data=True)
     assert (data.rules(), data.warnings) == ([ONE_ROLE], [])
 
 

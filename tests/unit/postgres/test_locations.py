@@ -10,7 +10,7 @@ import pytest
 from agent.host.free_space import shortage_for_clone
 from agent.postgres import data_directory, locations
 from agent.postgres.layout import Layout
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.wire.errors import ConfigError, OperationalError
 from tests.harness.disk import killed_at, new_layout, write
 
@@ -109,8 +109,8 @@ def test_what_was_set_aside_leaves_the_locations_before_a_rewind(tmp_path):
         make(layout, "old")
         replace_data(layout)
         with killed_at(change) as struck:
-            locations.shelter_from_rewind(layout)
-        locations.shelter_from_rewind(layout)
+            locations.protect_set_aside_from_rewind(layout)
+        locations.protect_set_aside_from_rewind(layout)
         assert not locations.set_aside_parts(layout)
         assert contents(data_directory.set_aside_copies(layout)[0]) == {"old"}, change
         if not struck:
@@ -168,7 +168,7 @@ def test_a_tablespace_counts_towards_the_room_that_a_clone_needs(tmp_path):
 
 @pytest.mark.parametrize("arguments", ["--waldir=/w", "-k --waldir /w/", "-X /w", "-X/w", "--wald=/w --wal-segsize=1"])
 def test_initdb_s_argument_names_the_wal_directory(arguments):
-    assert str(Layout.of(Source({"PGDATA": "/d", "POSTGRES_INITDB_ARGS": arguments}).load()).wal_dir) == "/w"
+    assert str(Layout.of(SettingsSource({"PGDATA": "/d", "POSTGRES_INITDB_ARGS": arguments}).load()).wal_dir) == "/w"
 
 
 @pytest.mark.parametrize(
@@ -182,4 +182,4 @@ def test_initdb_s_argument_names_the_wal_directory(arguments):
 )
 def test_a_wal_directory_that_cannot_work_is_refused(environ, words):
     with pytest.raises(ConfigError, match=words):
-        Source({"PGDATA": "/v/d"} | environ).load()
+        SettingsSource({"PGDATA": "/v/d"} | environ).load()

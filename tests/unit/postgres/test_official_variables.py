@@ -9,7 +9,7 @@ from agent.postgres import script_links
 from agent.postgres.access import NEW_HBA
 from agent.postgres.layout import Layout
 from agent.postgres.preflight import settings_without_effect
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.system.account import Account
 from agent.wire.errors import OperationalError
 
@@ -25,14 +25,14 @@ VALUES = {
 @pytest.mark.parametrize(("name", "value"), VALUES.items())
 def test_each_is_read_from_itself_or_its_file(tmp_path, name, value):
     (tmp_path / "value").write_text(f"{value}\n")
-    for source in (Source({name: value}), Source({f"{name}_FILE": str(tmp_path / "value")})):
+    for source in (SettingsSource({name: value}), SettingsSource({f"{name}_FILE": str(tmp_path / "value")})):
         assert str(getattr(source.load_each(), name.lower())) == value
         assert source.unused_variables() == []
 
 
 def test_an_unknown_one_is_named_without_its_value_and_a_service_link_is_not():
     links = {"POSTGRES_PORT": "tcp://10.0.0.1:5432", "POSTGRES_SERVICE_HOST": "10.0.0.1"}
-    source = Source({"POSTGRES_PASWORD": "a-secret", "POSTGRES_PASSWORD_FILE": "/file"} | links)
+    source = SettingsSource({"POSTGRES_PASWORD": "a-secret", "POSTGRES_PASSWORD_FILE": "/file"} | links)
 
     assert source.unused_variables() == [
         "POSTGRES_PASWORD is not a setting, and only init scripts see it; did you mean POSTGRES_PASSWORD?"
@@ -48,7 +48,7 @@ def layout(tmp_path):
 
 def test_those_that_do_not_apply_to_existing_data_are_named(layout):
     def named():
-        return [sentence.split()[0] for sentence in settings_without_effect(Source(VALUES).load_each(), layout)]
+        return [sentence.split()[0] for sentence in settings_without_effect(SettingsSource(VALUES).load_each(), layout)]
 
     assert named() == []
     (layout.pgdata / "PG_VERSION").write_text("17\n")

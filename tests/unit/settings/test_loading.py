@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.settings.load import Source, hide_credentials
+from agent.settings.load import SettingsSource, hide_credentials
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
 from agent.settings.parameters import OWNED
 from agent.settings.secrets import Secrets
@@ -36,7 +36,7 @@ def load(tmp_path):
         path = tmp_path / "pgpod.yaml"
         if file is not None:
             path.write_bytes(file if isinstance(file, bytes) else file.encode())
-        return Source(BASE | environ, None if file is None else path, arguments).load()
+        return SettingsSource(BASE | environ, None if file is None else path, arguments).load()
 
     return load
 

@@ -14,7 +14,7 @@ from agent.metrics.query_file import parse_query, version_matches
 from agent.metrics.query_rows import page_of
 from agent.postgres.timelines import History
 from agent.settings.credentials import hide_credentials
-from agent.settings.load import Source
+from agent.settings.load import SettingsSource
 from agent.settings.parameters import check_parameters
 from agent.settings.values import parse_duration, parse_restore_target, parse_size
 from agent.settings.yaml_file import ExpandedSize, parse_yaml
@@ -130,7 +130,7 @@ def test_yaml_is_given_up_at_its_limit(text):
 def test_oversized_settings_are_refused_in_a_short_message(tmp_path, text, words):
     (tmp_path / "file").write_text(text)
     with pytest.raises(ConfigError, match=words) as raised:
-        Source({"PGDATA": "/data"}, tmp_path / "file").load()
+        SettingsSource({"PGDATA": "/data"}, tmp_path / "file").load()
     assert len(str(raised.value)) < 2000 and "hunter2" not in str(raised.value)
 
 

@@ -250,7 +250,7 @@ def test_a_restore_by_hand_as_the_manual_says(past, cluster):
     home, port = cluster.root / "by-hand", free_port()
     account = Account.for_data(home)
     account.make_directory(home)
-    user = {"user": account.uid, "group": account.gid, "extra_groups": []} if account.is_borrowed else {}
+    user = {"user": account.uid, "group": account.gid, "extra_groups": []} if account.is_other_user else {}
     env = {"SYSTEM": str(system_directory(past.archive)), "DATA": f"{home}/data", "PGPORT": str(port)}
     env["PATH"] = f"{postgres_bindir()}:{program('zstd').parent}:{os.defpath}"
     # Debian's build would put its socket where only its own user may write.

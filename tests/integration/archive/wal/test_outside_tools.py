@@ -73,7 +73,7 @@ def test_pgbackrest(cluster, is_async):
         "PGPOD_RESTORE_COMMAND": f"{tool} archive-get %f %p",
     }
     old, new = cluster.form(2, **SMALL_SEGMENTS, **env, **commands)
-    user = {"user": account.uid, "group": account.gid} if account.is_borrowed else {}
+    user = {"user": account.uid, "group": account.gid} if account.is_other_user else {}
     creating = ["stanza-create", "--no-online", f"--pg1-path={old.pgdata}", f"--lock-path={home}/lock"]
     subprocess.run([program("pgbackrest"), *creating], env=env, check=True, timeout=60, **user)
     names = through_a_switchover_and_a_fall_behind(old, new, broken(home / "repo"))
