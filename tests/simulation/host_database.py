@@ -4,7 +4,7 @@ import math
 
 from agent.member.interfaces import LoadedSettings, ReplayState, ServerActivity
 from agent.postgres.config import synchronous_standby_names
-from agent.postgres.sample import PATIENCE_SECONDS, Sample
+from agent.postgres.sample import SAMPLE_TIMEOUT_SECONDS, Sample
 from agent.postgres.session import SqlError, SqlTimeout
 from agent.postgres.timelines import segment_name
 from agent.wire.lsn import format_lsn
@@ -45,7 +45,7 @@ class FakeDatabase:
         return future
 
     async def sample(self):
-        return await self._query(self._sample, self._process.loop.time(), timeout=PATIENCE_SECONDS)
+        return await self._query(self._sample, self._process.loop.time(), timeout=SAMPLE_TIMEOUT_SECONDS)
 
     def _sample(self, server, taken_at):
         data, settings, receiver = server.data, server.settings, server.receiver
@@ -81,7 +81,7 @@ class FakeDatabase:
             has_receiver = server.receiver and server.receiver.pid != ignored_receiver
             return ReplayState(server.is_idle, not server.settings.endpoints and not has_receiver)
 
-        return await self._query(look, timeout=PATIENCE_SECONDS)
+        return await self._query(look, timeout=SAMPLE_TIMEOUT_SECONDS)
 
     async def activity(self):
         def look(server):
@@ -89,10 +89,10 @@ class FakeDatabase:
             waits_for_disk = not server.is_standby and server.data.flushed < len(server.data.wal)
             return ServerActivity(processes, waits_for_disk, bool(server.unconfirmed), _replay_wait_event(server))
 
-        return await self._query(look, timeout=PATIENCE_SECONDS)
+        return await self._query(look, timeout=SAMPLE_TIMEOUT_SECONDS)
 
     async def loaded_settings(self):
-        return await self._query(lambda _: LoadedSettings(LIMITS, frozenset()), timeout=PATIENCE_SECONDS)
+        return await self._query(lambda _: LoadedSettings(LIMITS, frozenset()), timeout=SAMPLE_TIMEOUT_SECONDS)
 
     async def ping(self, timeout):
         await self._query(lambda _: None, timeout=timeout)
@@ -118,7 +118,7 @@ class FakeDatabase:
             server.is_paused = False
             server.recover()
 
-        await self._query(resume, timeout=PATIENCE_SECONDS)
+        await self._query(resume, timeout=SAMPLE_TIMEOUT_SECONDS)
 
     async def end_sessions_that_block_replay(self):
         def end(server):
@@ -128,7 +128,7 @@ class FakeDatabase:
             server.recover()
             return 1
 
-        return await self._query(end, timeout=PATIENCE_SECONDS)
+        return await self._query(end, timeout=SAMPLE_TIMEOUT_SECONDS)
 
     async def create_slot(self, name):
         def create(server):
