@@ -27,6 +27,7 @@ from agent.cluster.operations.runner import OperationRunner
 from agent.cluster.operations.switchover import SHARE_OF_STOP_TIMEOUT, Switchover
 from agent.cluster.operations.takeover import Takeover
 from agent.cluster.peers.handlers import PeerHandlers
+from agent.cluster.peers.join import ask_to_join
 from agent.cluster.peers.known import KnownMembers
 from agent.cluster.peers.overview import describe_cluster
 from agent.cluster.peers.poller import PeerPoller
@@ -55,11 +56,9 @@ from agent.system import clock, randomness
 from agent.system.waiting import PeriodicTask, TaskOwner
 from agent.wire.errors import OperationalError
 from agent.wire.join import JoinReply
-from agent.wire.peer import JoinRequest
 from agent.wire.status import Phase, Status
 
 log = logging.getLogger("agent")
-_JOIN_SECONDS = 600
 _FINAL_REPORT_SECONDS = 0.5
 _DRAIN_SECONDS = 3
 _OPERATION_AT_EXIT_SECONDS = 3
@@ -143,8 +142,7 @@ class Agent:
         return Api(member, self._status, overview, operations, commands, self._peer_handlers, metrics)
 
     async def _join(self, primary: WalSource) -> JoinReply:
-        request = JoinRequest(report=self._reports.from_memory())
-        return await self._peers.call(primary.address, "/peer/v1/join", request, JoinReply, _JOIN_SECONDS)
+        return await ask_to_join(self._peers, self._reports, primary)
 
     async def _may_start_primary(self) -> bool:
         return await self._controller.may_start_primary()
