@@ -33,6 +33,8 @@ class Lease:
         self.held_until = 0.0
         """When this member's writes must stop."""
         self.error: str | None = None
+        self.has_failed_call = False
+        """The error is that of a call, so no reconnection of the watch will end it."""
 
     @property
     def is_mine(self) -> bool:
@@ -104,6 +106,7 @@ class Lease:
         try:
             stored = await call(self._timings.renewal_interval if is_holder else self._timings.contender_call_timeout)
         except StoreError as error:
+            self.has_failed_call = True
             self._note_error(error)
             raise
         self._note_answer()
@@ -139,6 +142,7 @@ class Lease:
         self.changed.notify()
 
     def _note_answer(self) -> None:
+        self.has_failed_call = False
         if self.error:
             self.error, self._store_back_at = None, clock.now()
             self.changed.notify()

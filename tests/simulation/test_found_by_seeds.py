@@ -8,7 +8,6 @@ from tests.simulation.world import Shape, World
 unfixed = pytest.mark.xfail(strict=True)
 
 
-@unfixed
 def test_a_clone_asks_again_when_the_reply_to_its_join_is_lost():
     with World(Shape(members="ab")) as world:
         _, replica = world.start()
@@ -18,7 +17,6 @@ def test_a_clone_asks_again_when_the_reply_to_its_join_is_lost():
         world.wait_until(world.is_whole, 60)
 
 
-@unfixed
 def test_one_failed_read_of_the_lease_does_not_keep_a_replica_from_taking_over():
     """Its watch stays connected throughout, so no new connection tells it that the API server answers."""
     with World(Shape(members="ab")) as world:

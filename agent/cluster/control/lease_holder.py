@@ -103,7 +103,7 @@ class LeaseHolder:
         return (
             (as_primary, self._is_leader, member.server.started_as, member.observer.system_id),
             (observed and (observed.holder, observed.version is None), self._operations.changing_roles is None),
-            member.shutdown.stops_server,
+            (member.shutdown.stops_server, self.lease.has_failed_call and not self._is_leader),
         )
 
     def _update_permit(self) -> None:
@@ -153,9 +153,18 @@ class LeaseHolder:
         with suppress(OperationalError):
             # The first attempt may find that a renewal with no reply had landed.
             for _ in range(2):
-                await self._run_once()
+                await self._keep_up()
 
     async def _run_once(self) -> float | None:
+        delay = await self._keep_up()
+        if delay is not None or not self.lease.has_failed_call:
+            return delay
+        # Nothing is decided while the store counts as away, so nobody else would call it to find that it is back.
+        with suppress(StoreError):
+            await self.lease.read()
+        return self.timings.renewal_interval
+
+    async def _keep_up(self) -> float | None:
         member = self._member
         async with self._write_lock:
             operation = self._operations.changing_roles
