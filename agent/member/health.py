@@ -40,6 +40,7 @@ class HealthMonitor:
         self._unresponsive_since: float | None = None
         self._caught_up_data: int | None = None
         self._stranded: object = None
+        self._findings: object = None
         self.refuses_connections = False
         self.progress = ProgressMonitor(member)
         self.task = PeriodicTask("watching PostgreSQL", self._check, _INTERVAL_SECONDS)
@@ -153,7 +154,7 @@ class HealthMonitor:
         if not postmaster.is_alive:
             return None
         await self._find_wal_end_of_inconsistent_standby()
-        member.changed.notify()
+        self._notify_of(postmaster.has_asked_for_wal, member.observer.wal_end, member.observer.position)
         return min(max(0.01, (clock.now() - postmaster.started_at) / 10), 1)
 
     def _stop_unasked_promotion(self) -> None:
@@ -220,7 +221,14 @@ class HealthMonitor:
         # After a restart, a standby reports only what it has replayed, and streams once its own WAL is used up.
         if is_stuck and (member.postmaster.has_asked_for_wal or not observer.has_wal_beyond(sample.position)):
             self._stranded = member.postmaster.process, member.upstream.primary
-        member.changed.notify()
+        # Replay that does not stream may have gone past the primary's fork.
+        self._notify_of(self._stranded, observer.position)
+
+    def _notify_of(self, *findings: object) -> None:
+        """For changes that nobody else announces."""
+        before, self._findings = self._findings, (self._member.postmaster.process, *findings)
+        if self._findings != before:
+            self._member.changed.notify()
 
     def _restart_if_limits_are_too_low(self) -> None:
         """A standby halts where its primary raised a limit past its own, and only a restart lets it go on."""

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from functools import lru_cache
 
 API_PORT = 8000
 _HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,252})")
@@ -38,11 +39,22 @@ def join_address(host: str, port: int) -> str:
 
 
 def normal_address(text: str, default_port: int = API_PORT) -> str:
+    return _normal_address(text.strip(), default_port)
+
+
+# Every report that is built or read has several addresses, and they are always the same few.
+@lru_cache(maxsize=256)
+def _normal_address(text: str, default_port: int) -> str:
     return join_address(*split_address(text, default_port))
 
 
 def is_named(address: str) -> bool:
     """Whether its host is a name, and not an IP address."""
+    return _is_named(address.strip())
+
+
+@lru_cache(maxsize=256)
+def _is_named(address: str) -> bool:
     try:
         ipaddress.ip_address(split_address(address)[0])
     except ValueError:

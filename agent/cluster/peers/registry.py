@@ -248,7 +248,7 @@ class PeerRegistry:
         with suppress(OperationalError):
             await self.send("POST", address, path, body, timeout=timeout)
 
-    def yet_to_call(self) -> list[str]:
+    def yet_to_call(self, live: Iterable[Report]) -> list[str]:
         """The candidates that may still resolve this member's name to where its pod was before.
 
         Until they have called, a primary could not hand its role to this member, nor they follow it.
@@ -258,7 +258,7 @@ class PeerRegistry:
         if not is_early or not settings.candidate or not is_named(settings.own_address):
             return []
         # Of the first release, only a primary calls back.
-        would_call = (r for r in self.live_reports() if r.is_candidate and (r.lock_id or r.is_primary))
+        would_call = (r for r in live if r.is_candidate and (r.lock_id or r.is_primary))
         return sorted(report.name for report in would_call if report.name not in self._callers)
 
     def unreachable_candidates(self, result: PollResult) -> dict[str, str]:

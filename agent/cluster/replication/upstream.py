@@ -70,7 +70,7 @@ class UpstreamSelector:
         before = self._upstream.value
         # New IP addresses alone are no reason to change primary_conninfo, which would end a working stream.
         source = before.source if chosen.source == before.source and chosen.primary == before.primary else chosen.source
-        self._upstream.publish(replace(chosen, source=source, yet_to_call=tuple(self._peers.yet_to_call())))
+        self._upstream.publish(replace(chosen, source=source, yet_to_call=tuple(self._peers.yet_to_call(others))))
         if (vote := self._ledger.vote) and chosen.primary and chosen.primary.timeline >= vote.timeline:
             self._ledger.end_vote()
         self._control.review_sync_standbys()
