@@ -3,6 +3,8 @@
 from agent.wire.peer import DataState, Report
 from agent.wire.status import Phase, Role
 
+ON_TIMELINE_2 = {"timeline": 2, "forks": ((1, 100),)}
+
 
 def replica(name, position=100, **changes):
     """A settled standby on timeline 1."""
@@ -33,3 +35,14 @@ def primary(name, position=100, **changes):
 def blank(name, **changes):
     fields = {"holding": DataState.EMPTY, "system_id": None, "is_standby": False, "is_final": False, "timeline": 0}
     return replica(name, 0, **(fields | {"phase": Phase.WAITING_FOR_PEERS} | changes))
+
+
+def closed(end, **changes):
+    """The former primary `a`, whose agent has restarted and has found where its WAL ends."""
+    fields = {"is_primary": False, "may_write": False, "wal_end": end, "has_led": False}
+    return primary("a", 10, **fields | changes)
+
+
+def standby(name, end, **changes):
+    """A replica that knows where its WAL ends."""
+    return replica(name, end, **{"wal_end": end, "has_led": False} | changes)

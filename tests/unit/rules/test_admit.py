@@ -89,3 +89,12 @@ def test_a_guard_that_does_not_hold_comes_before_everything(kind, request_):
         assert outcome(before, kind, request_.model_copy(update={"expected_timeline": 9}), view) == "timeline_changed"
         guarded = request_.model_copy(update={"member": "a", "expected_timeline": view.me.timeline})
         assert outcome(before, kind, guarded, view) == outcome(before, kind, request_, view)
+
+
+@pytest.mark.parametrize(("kind", "request_"), REQUESTS)
+def test_a_change_of_roles_that_a_caller_began_keeps_all_waiting_but_a_fence_and_its_own_kind(kind, request_):
+    def during(operation):
+        return outcome(Intent(), kind, request_, View(replica("a"), (primary("b"),), operation=operation))
+
+    assert (during(("demote", "1")) == "busy") == (kind not in ("fence", "demote"))
+    assert during(("failover", "1")) == during(None)

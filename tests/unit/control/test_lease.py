@@ -1,21 +1,17 @@
-"""The Lease and the promises around it, when replies are lost or late and agents restart."""
+"""A member's knowledge of the Lease, when replies are lost or late and agents restart."""
 
 import asyncio
 import copy
-from dataclasses import replace
 
 import pytest
 
 from agent.control.kubernetes.api import ApiError
 from agent.control.kubernetes.leases import KubernetesLeaseStore
 from agent.control.lease import Lease
-from agent.rules.lease import LeaseRecord, ObservedLease
+from agent.rules.lease import (
+    LeaseRecord,
+)
 from agent.rules.timings import LeaseTimings
-from agent.rules.votes import Promises, knows_of_another_primary
-from agent.wire.peer import FailsafeRequest
-from tests.harness.reports import primary, replica
-
-REQUEST = FailsafeRequest(name="b", holder="a_v", timeline=1, seconds=600, lock_id="here", lease_version="5")
 
 
 class Store:
@@ -41,11 +37,6 @@ class Store:
 
 def lease_of(store, identity, lock_id="here"):
     return Lease(KubernetesLeaseStore(store, "pgpod"), LeaseTimings(600), identity, lock_id)
-
-
-def seen(version, **record):
-    record = LeaseRecord(**{"leader": "a_v", "lock_id": "here", "timeline": 1, "reserved": 1} | record)
-    return ObservedLease(str(version), None if record.is_released else record.leader, 600, record, 0)
 
 
 def test_a_reply_that_was_overtaken_does_not_take_the_lease_away():
@@ -107,48 +98,3 @@ def test_the_holder_is_one_run_and_stops_when_another_writes():
         assert not first.is_mine and first.held_until < held_until - 400
 
     asyncio.run(story())
-
-
-@pytest.mark.parametrize(
-    ("sighting", "is_ended"),
-    [
-        (seen(6), False),
-        (seen(6, is_released=True), True),
-        (seen(4, is_released=True), False),
-        (seen(6, is_released=True, lock_id="on a copy"), False),
-        (seen(7, is_released=True, leader="b_v"), False),
-        (seen(7, is_released=True, reserved=2), False),
-        (ObservedLease(None, None, 600, None, 0), False),
-    ],
-)
-def test_a_promise_ends_only_by_the_release_of_its_holder(sighting, is_ended):
-    promises = Promises().with_promise(REQUEST, now=0)
-    assert promises.last_given_to(now=1) == ("a", "here")
-    assert promises.after_seeing(sighting, now=1).no_election_until == (0 if is_ended else 600)
-
-
-@pytest.mark.parametrize(
-    ("sightings", "is_ended"),
-    [
-        ([], False),
-        ([seen(5), seen(5)], False),
-        ([seen(5), seen(6)], True),
-        ([seen(5, is_released=True)], True),
-        ([seen(5), seen(6, leader="c_v", reserved=2), seen(7, leader="c_v", reserved=2, is_released=True)], False),
-    ],
-)
-def test_an_agent_that_starts_assumes_a_promise_until_the_holder_writes_again(sightings, is_ended):
-    promises = Promises.assumed_at_start(0, 600)
-    for sighting in sightings:
-        promises = promises.after_seeing(sighting, now=1)
-    assert promises.no_election_until == (0 if is_ended else 600)
-
-
-def test_no_holder_is_confirmed_beside_a_namesake_a_successor_or_a_later_timeline():
-    me, holder = replica("b"), primary("a", lock_id="here")
-    assert not knows_of_another_primary(REQUEST, me, [holder], seen(5))
-    assert not knows_of_another_primary(REQUEST, me, [], None)
-    assert knows_of_another_primary(REQUEST, me, [], seen(6, lock_id="on a copy"))
-    assert knows_of_another_primary(REQUEST, me, [primary("a", lock_id="on a copy")], seen(5))
-    assert knows_of_another_primary(REQUEST, me, [], replace(seen(6), holder="c_v"))
-    assert knows_of_another_primary(REQUEST, replica("b", timeline=2), [], seen(5))

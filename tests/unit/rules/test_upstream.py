@@ -1,0 +1,81 @@
+"""Whom a member follows."""
+
+from agent.rules.intent import Intent
+from agent.rules.replication import WalSource
+from agent.rules.upstream import has_lost_its_data, keeps_source, live_primary, may_cascade, why_primary_is_foreign
+from agent.wire.status import Role
+from tests.harness.reports import blank, primary, replica
+from tests.harness.tables import table
+
+REPLICA, REINIT = Intent(role=Role.REPLICA), Intent(role=Role.REPLICA, reinit="set_aside")
+
+
+def test_only_an_empty_primary_that_has_had_data_has_lost_it():
+    had_data = Intent(role=Role.PRIMARY, system_id="7")
+    assert has_lost_its_data(blank("a"), had_data)
+    assert not has_lost_its_data(primary("a"), had_data)
+    assert not has_lost_its_data(blank("a"), Intent(role=Role.PRIMARY))
+    assert not has_lost_its_data(blank("a"), had_data.following(None))
+
+
+@table(
+    ("me", "others", "intent", "recorded", "name"),
+    {
+        "the primary": (replica("a"), [replica("c"), primary("b")], REPLICA, "7", "b"),
+        "not one that is losing the role": (replica("a"), [primary("b", may_write=False)], REPLICA, None, None),
+        "nor one that has yet to open": (replica("a"), [primary("b", is_primary=False)], REPLICA, None, None),
+        "the later of two": (replica("a"), [primary("b"), primary("c", timeline=2)], REPLICA, None, "c"),
+        "not one that a replica shows to be replaced": (
+            replica("a"),
+            [primary("b"), replica("c", timeline=2)],
+            REPLICA,
+            None,
+            None,
+        ),
+        "nor one behind this member": (replica("a", timeline=2), [primary("b")], REPLICA, None, None),
+        "unless a person gave this data up": (replica("a", timeline=2), [primary("b")], REINIT, None, "b"),
+        "not another cluster's": (replica("a"), [primary("b", system_id="8")], REPLICA, None, None),
+        "unless a person asked for that": (replica("a"), [primary("b", system_id="8")], REINIT, None, "b"),
+        "a new member joins any cluster": (blank("a"), [primary("b")], REPLICA, None, "b"),
+        "but only the one on record": (blank("a"), [primary("b")], REINIT, "8", None),
+    },
+)
+def test_whom_a_member_follows(me, others, intent, recorded, name):
+    found = live_primary(me, others, intent, recorded)
+    assert (found and found.name) == name
+
+
+def test_a_foreign_primary_is_reported_with_the_cluster_that_was_expected():
+    foreign = [replica("c", system_id="9"), primary("b", system_id="8")]
+    assert "cluster 8, not of 7" in why_primary_is_foreign(replica("a"), foreign, REPLICA, None)
+    assert "cluster 8, not of 6" in why_primary_is_foreign(blank("a"), foreign, REPLICA, "6")
+    assert why_primary_is_foreign(replica("a"), [foreign[0], primary("b")], REPLICA, "7") is None
+
+
+@table(
+    ("changes", "expected"),
+    {
+        "as the caller chose": ({}, True),
+        "a failover ends the choice": ({"primary": primary("b", timeline=2)}, False),
+        "a candidate must confirm commits": ({"primary": primary("b", is_synchronous=True)}, False),
+        "another member need not": (
+            {"primary": primary("b", is_synchronous=True), "me": replica("a", is_candidate=False)},
+            True,
+        ),
+        "the chosen one is down": ({"chosen": replica("c", is_standby=False)}, False),
+        "or stopping": ({"chosen": replica("c", is_terminating=True)}, False),
+        "or of another cluster": ({"chosen": replica("c", system_id="8")}, False),
+        "or follows nobody": ({"its_upstream": None}, False),
+        "or would close a circle": ({"its_upstream": replica("a")}, False),
+    },
+)
+def test_when_a_replica_streams_from_another(changes, expected):
+    usual = {"me": replica("a"), "primary": primary("b"), "chosen": replica("c"), "its_upstream": primary("b")}
+    assert may_cascade(intent=Intent().following("c:8000", chosen_on_timeline=1), **usual | changes) is expected
+
+
+def test_a_silent_primary_stays_the_source_until_the_intent_or_the_cluster_at_its_address_changes():
+    source, intent = WalSource("b", "b:8000", ("b:5432",), 1, "b", False), Intent().following("b:8000")
+    assert keeps_source(source, replica("a"), intent, None) and keeps_source(source, replica("a"), intent, replica("b"))
+    assert not keeps_source(source, replica("a"), intent, blank("b"))
+    assert not keeps_source(source, replica("a"), intent.following("c:8000"), None)
