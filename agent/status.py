@@ -203,8 +203,8 @@ class StatusBuilder:
         if not sample or sample.is_primary or not (primary := member.upstream.primary_report):
             return None
         is_direct = sample.is_streaming and member.upstream.source == member.upstream.primary
-        no_answer = sample.taken_at - member.upstream.primary_heard_at
-        if min(no_answer, sample.seconds_since_message if is_direct else no_answer) > _LAG_IS_KNOWN_SECONDS:
+        report_age = sample.taken_at - member.upstream.primary_heard_at
+        if min(report_age, sample.seconds_since_message if is_direct else report_age) > _LAG_IS_KNOWN_SECONDS:
             return None
         if member.observer.timeline != primary.timeline and sample.replayed >= primary.position:
             return None

@@ -22,7 +22,7 @@ from agent.rules.control import DECIDE_AGAIN, NOTHING_TO_DO, ControlView, Wait
 from agent.rules.duty import Duty, Situation
 from agent.rules.handover import wait_for_outcome
 from agent.rules.intent import Intent
-from agent.rules.startup import Follow, Go, Members
+from agent.rules.startup import Follow, Members, Proceed
 from agent.rules.wal import LostWal, find_own_loss
 from agent.system import clock
 from agent.system.waiting import PeriodicTask
@@ -53,7 +53,7 @@ class RoleController:
         self._selector = selector
         self._operations = operations
         self._failover = failover
-        self._clearance = member.directions.clearance
+        self._start_decision = member.directions.start_decision
         self._deciding = asyncio.Lock()
         self._began_at: float | None = None
         self._logged: tuple[Phase, str] | None = None
@@ -88,10 +88,10 @@ class RoleController:
 
     def show(self, wait: Wait) -> None:
         """Publishes why this member waits. Before the controller's task runs, the agent's start does that here."""
-        self._clearance.publish(replace(self._clearance.value, reason=wait.reason, phase=wait.phase))
+        self._start_decision.publish(replace(self._start_decision.value, reason=wait.reason, phase=wait.phase))
 
-    def _same_wait(self, seconds: float) -> Wait:
-        return Wait(self._clearance.value.reason, self._clearance.value.phase, seconds)
+    def _wait_with_last_reason(self, seconds: float) -> Wait:
+        return Wait(self._start_decision.value.reason, self._start_decision.value.phase, seconds)
 
     async def _run_once(self) -> float | None:
         member = self._member
@@ -101,22 +101,25 @@ class RoleController:
             wait = await self._decide()
         return wait.seconds if refresh_in is None else refresh_in
 
-    async def open_on_request(self, request: PromoteRequest, asked: PollResult) -> None:
+    async def open_on_request(self, request: PromoteRequest, polled: PollResult) -> None:
         """`promote` on a former primary, which needs no new timeline. Raises `Refusal` unless it opens."""
         member = self._member
         await member.changed.until(lambda: not member.observer.is_wal_end_due, _WAL_END_SECONDS)
-        deadline = clock.now() + startup.patience_of_a_caller(self._control.view())
+        deadline = clock.now() + startup.promote_retry_seconds(self._control.view())
         while True:
             async with self._deciding:
                 self._check_is_former_primary()
-                wait = await self._decide(request, asked)
+                wait = await self._decide(request, polled)
             if member.is_leading:
                 return
             self._check_is_former_primary()
-            if wait.seconds != 0 and clock.now() >= deadline:
+            if wait is not DECIDE_AGAIN and clock.now() >= deadline:
                 raise Refusal(wait.code, wait.reason or f"this member may not open yet: {member.describe()[1]}")
-            asked = PollResult()
-            await member.changed.until(lambda: member.is_leading, min(wait.seconds or 0, timings.RETRY))
+            polled = PollResult()
+            await member.changed.until(
+                lambda: member.is_leading,
+                timings.TIMER_SLACK if wait is DECIDE_AGAIN else min(wait.seconds or timings.RETRY, timings.RETRY),
+            )
 
     def _check_is_former_primary(self) -> None:
         member = self._member
@@ -125,7 +128,7 @@ class RoleController:
         if member.intent.is_fenced:
             raise Refusal(Code.FENCED, f"{member.settings.name} was fenced meanwhile; unfence it first")
 
-    async def _decide(self, request: PromoteRequest | None = None, asked: PollResult | None = None) -> Wait:
+    async def _decide(self, request: PromoteRequest | None = None, polled: PollResult | None = None) -> Wait:
         member, view = self._member, self._control.view()
         if duty.is_role_taken_from_data(
             member.intent, view, is_standby=not member.intent.role and member.data.is_standby()
@@ -133,13 +136,13 @@ class RoleController:
             member.intents.apply(Intent.following, None if view.names_me else view.named_primary)
         situation = self._situation(is_asked=request is not None)
         if duty.may_start(situation, view) and not situation.may_start:
-            self._clearance.publish(replace(self._clearance.value, may_start=True))
+            self._start_decision.publish(replace(self._start_decision.value, may_start=True))
             situation = replace(situation, may_start=True)
         try:
             chosen = duty.next_duty(situation, view, request)
-            wait = chosen if isinstance(chosen, Wait) else await self._attend_to(chosen, view, request, asked)
+            wait = chosen if isinstance(chosen, Wait) else await self._attend_to(chosen, view, request, polled)
         except (StoreError, Conflict):
-            wait = self._same_wait(timings.RETRY / 2)
+            wait = self._wait_with_last_reason(timings.RETRY / 2)
         except Refusal as refusal:
             wait = Wait(str(refusal), code=refusal.code)
         self.show(wait)
@@ -156,20 +159,20 @@ class RoleController:
             is_permitted=member.permit.is_valid,
             has_live_primary=member.upstream.primary is not None,
             has_lost_wal=member.lost_wal is not None,
-            may_start=member.clearance.may_start,
+            may_start=member.start_decision.may_start,
             is_busy=member.shutdown.has_begun or (self._operations.changing_roles is not None and not is_asked),
             fails_over_automatically=member.settings.failover == "automatic",
         )
 
     async def _attend_to(
-        self, chosen: Duty, view: ControlView, request: PromoteRequest | None, asked: PollResult | None
+        self, chosen: Duty, view: ControlView, request: PromoteRequest | None, polled: PollResult | None
     ) -> Wait:
         match chosen:
             case Duty.SERVE:
                 self._failover.resign_if_unable_to_serve(view)
                 return NOTHING_TO_DO
             case Duty.PAUSE:
-                return self._same_wait(timings.RETRY)
+                return self._wait_with_last_reason(timings.RETRY)
             case Duty.SETTLE_HANDOVER:
                 await settle_handover(self._member, self._control)
                 handover = self._member.intent.handover
@@ -177,7 +180,7 @@ class RoleController:
             case Duty.BOOTSTRAP:
                 return await self._bootstrap(view)
             case Duty.OPEN:
-                return await self._open(view, request, asked)
+                return await self._open(view, request, polled)
             case Duty.FAIL_OVER:
                 return await self._failover.contend(view, self.show)
             case Duty.ASK_REPLICA_TO_TAKE_OVER:
@@ -204,14 +207,14 @@ class RoleController:
         decision = startup.decide_bootstrap(
             members,
             member.intent,
-            view := self._with_names_learnt(view),
+            view := self._view_after_poll(view),
             recently_heard=self._peers.live_reports(),
             is_listening=bool(could_have_unlisted_replicas and is_early),
         )
         if isinstance(decision, Follow):
             member.intents.apply(Intent.following, decision.upstream)
             return Wait(decision.reason)
-        if decision is not Go.AHEAD:
+        if decision is not Proceed.NOW:
             return decision
         member.intents.apply(Intent.as_primary)
         try:
@@ -221,12 +224,13 @@ class RoleController:
             raise
         return self._grant()
 
-    def _with_names_learnt(self, view: ControlView) -> ControlView:
-        """A poll may show that the named address leads to this member. The Lease stays as it was before the poll, so
-        that taking it fails if anyone has written it since."""
-        return replace(view, names_me=self._control.view().names_me)
+    def _view_after_poll(self, before: ControlView) -> ControlView:
+        """Pods may have been listed meanwhile, and the named address may have turned out to be this member's. The
+        Lease stays as it was, so that taking it fails if anyone has written it since."""
+        now = self._control.view()
+        return replace(before, names_me=now.names_me, pods=now.pods)
 
-    async def _open(self, view: ControlView, request: PromoteRequest | None, asked: PollResult | None) -> Wait:
+    async def _open(self, view: ControlView, request: PromoteRequest | None, polled: PollResult | None) -> Wait:
         """The one way for a former primary to take writes again."""
         member = self._member
         if isinstance(by_lease := startup.check_lease_before_opening(view), Follow):
@@ -235,15 +239,17 @@ class RoleController:
         if by_lease:
             return by_lease
         await self._control.check_may_open()
-        members = await self._ask_members(startup.opening_poll_timeout(view), asked)
-        situation, view = self._situation(is_asked=request is not None), self._with_names_learnt(view)
+        members = await self._ask_members(startup.opening_poll_timeout(view), polled)
+        situation, view = self._situation(is_asked=request is not None), self._view_after_poll(view)
+        if request and member.intent.is_fenced:
+            return DECIDE_AGAIN
         if member.intent.role is Role.REPLICA or duty.next_duty(situation, view, request) is not Duty.OPEN:
             return DECIDE_AGAIN
         decision = startup.decide_opening(members, view, member.sync_standbys, self._find_lost_wal(members), request)
         if isinstance(decision, LostWal):
             self._step_down(decision)
             return DECIDE_AGAIN
-        if decision is not Go.AHEAD:
+        if decision is not Proceed.NOW:
             return decision
         member.intents.apply(Intent.as_primary)
         return await self._control.acquire_to_open(view, [other.name for other in members.answers]) or self._grant()
@@ -257,11 +263,7 @@ class RoleController:
     async def may_start_primary(self) -> bool:
         """Before each start, since the data may have changed after the permit was granted: by a crash, or by hand."""
         member = self._member
-        if member.intent.system_id not in (None, member.observer.system_id):
-            raise OperationalError(
-                f"PGDATA now holds cluster {member.observer.system_id}, not {member.intent.system_id}; "
-                "put its data back, or restart the agent to take this data on"
-            )
+        startup.check_is_same_cluster(member.intent, member.observer.system_id)
         # A restart after a crash waits for no member that is silent already.
         live = [peer.address for peer in self._peers.live().values()]
         answers = list((await self._peers.ask(live, timings.POLL_BEFORE_START)).answers.values())

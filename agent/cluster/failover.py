@@ -68,38 +68,38 @@ class Failover:
         if self._free_since[0] != lease.observed.since:
             self._free_since = lease.observed.since, clock.now()
         is_early = clock.now() - self._free_since[1] < timings.BEST_REPLICA_FIRST
-        asked = await self._peers.ask(timeout=timings.QUICK_POLL if is_early else timings.POLL)
+        polled = await self._peers.ask(timeout=timings.QUICK_POLL if is_early else timings.POLL)
         wait = rules.why_not_contend(
             self._reports.from_memory(),
-            list(asked.answers.values()),
+            list(polled.answers.values()),
             self._control.view(),
             seconds_free=clock.now() - self._free_since[1],
             has_just_resigned=clock.now() < self._ineligible_until,
         )
         if wait:
             return wait
-        run = self._operations.start("failover", lambda run: self._fail_over(asked, run, show), changes_roles=True)
+        run = self._operations.start("failover", lambda run: self._fail_over(polled, run, show), changes_roles=True)
         await run.changed.until(lambda: run.is_over, None)
         if not (error := run.operation.error):
             return DECIDE_AGAIN
         # Candidates that turned each other down pause at random, so that one comes first next time.
         if error.code == Code.BUSY:
-            return Wait(self._member.clearance.reason, seconds=randomness.uniform(0.02, 0.3))
+            return Wait(self._member.start_decision.reason, seconds=randomness.uniform(0.02, 0.3))
         return Wait(f"no automatic failover: {error.message}", seconds=randomness.uniform(1, 2))
 
-    async def _fail_over(self, asked: PollResult, run: OperationRun, show: Callable[[Wait], None]) -> Result:
+    async def _fail_over(self, polled: PollResult, run: OperationRun, show: Callable[[Wait], None]) -> Result:
         member = self._member
         if member.intent.role is not Role.REPLICA:
             raise Refusal(Code.BUSY, "this member was promoted meanwhile")
         await self._promoter.win_election(
-            run, asked, on_waiting=lambda reason: show(Wait(f"no automatic failover yet: {reason}"))
+            run, polled, is_automatic=True, on_waiting=lambda reason: show(Wait(f"no automatic failover yet: {reason}"))
         )
         run.step("promote")
         return await until_primary(member)
 
     async def ask_replica_to_take_over(self) -> Wait:
-        asked = await self._peers.ask()
-        if not (replica := rules.replica_to_ask(self._reports.from_memory(), list(asked.answers.values()))):
+        polled = await self._peers.ask()
+        if not (replica := rules.replica_to_ask(self._reports.from_memory(), list(polled.answers.values()))):
             return Wait("no replica can take over yet")
         request = {"member": replica.name, "expectedTimeLineID": replica.timeline}
         try:

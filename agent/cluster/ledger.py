@@ -30,7 +30,7 @@ class Ledger:
         self.vote: VoteRequest | None = None
 
     def cast_vote(self, request: VoteRequest) -> None:
-        """Or renews it. Raises `Refusal`."""
+        """Votes for that candidate, or renews the vote. Raises `Refusal`."""
         member = self._member
         votes.check_vote(request, member.settings.name, member.intent, self.vote, could_write=member.could_write)
         if not self.vote:

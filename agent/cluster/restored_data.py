@@ -61,7 +61,7 @@ async def _settle(member: Member, peers: PeerRegistry, show: Callable[[Wait], No
 
 
 async def _live_primary(member: Member, peers: PeerRegistry) -> Report | None:
-    could_have_peers = member.settings.is_clustered or member.settings.control_plane != "none"
+    could_have_peers = member.settings.may_have_peers
     deadline = clock.now() + (_LISTEN_SECONDS if could_have_peers else 0)
     while True:
         await peers.ask()

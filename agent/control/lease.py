@@ -38,10 +38,10 @@ class Lease:
 
     @property
     def is_mine(self) -> bool:
-        return self.observed is not None and self.observed.holder == self.identity and not self.is_namesakes
+        return self.observed is not None and self.observed.holder == self.identity and not self.is_held_by_namesake
 
     @property
-    def is_namesakes(self) -> bool:
+    def is_held_by_namesake(self) -> bool:
         return rules.is_held_by_namesake(self.observed, self.identity, self._lock_id)
 
     def seconds_until_free(self) -> float:
@@ -53,7 +53,7 @@ class Lease:
             self.observed,
             self.last_record,
             is_mine=self.is_mine,
-            is_namesakes=self.is_namesakes,
+            is_held_by_namesake=self.is_held_by_namesake,
             may_become_mine=self.observed is not None and self.observed.version in self._unanswered,
             is_leader=is_leader,
             seconds_until_free=self.seconds_until_free(),

@@ -2,7 +2,7 @@
 
 from typing import Generic, TypeVar
 
-from agent.rules.control import Clearance
+from agent.rules.control import StartDecision
 from agent.rules.replication import Detachment, SyncStandbys
 from agent.rules.upstream import Upstream
 from agent.system.waiting import Notifier
@@ -23,7 +23,7 @@ class Published(Generic[T]):
 
 class Directions:
     def __init__(self, synchronous_replicas: int, changed: Notifier) -> None:
-        self.clearance = Published(Clearance(), changed)
+        self.start_decision = Published(StartDecision(), changed)
         """By the `RoleController`."""
         self.upstream = Published(Upstream(), changed)
         """By the `UpstreamSelector`."""

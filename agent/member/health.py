@@ -10,6 +10,7 @@ from agent.member.progress import ProgressMonitor
 from agent.member.replay import end_wal_receiver, unblock_replay
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
+from agent.rules.data import is_stranded
 from agent.rules.failover import PrimaryHealth
 from agent.rules.intent import Intent
 from agent.system import clock
@@ -23,8 +24,6 @@ _ANSWER_SECONDS = 2
 _UNBLOCK_REPLAY_SECONDS = 0.05
 _NEW_PRIMARY_SECONDS = 0.8
 _CAUGHT_UP_BYTES = 16 << 20
-_STRANDED_SECONDS = 3
-_STRANDED_WITH_ARCHIVE_SECONDS = 60
 _NO_PG_WALDUMP = StatusWarning(
     code=WarningCode.NO_PG_WALDUMP,
     message="pg_waldump is not among PostgreSQL's programs, so after a crash an old copy of this volume would not be "
@@ -214,12 +213,14 @@ class HealthMonitor:
             member.intents.apply(Intent.wal_regained)
         if not (primary := member.upstream.primary_report) or sample.is_streaming:
             return
-        can_fetch = "restore_command" in member.archive.parameters()
-        stuck = sample.taken_at - max(observer.replay_moved_at, self._primary_since)
-        is_too_late = sample.position < primary.oldest_wal and not (sample.is_paused or sample.is_delaying)
-        is_stuck = is_too_late and stuck > (_STRANDED_WITH_ARCHIVE_SECONDS if can_fetch else _STRANDED_SECONDS)
-        # After a restart, a standby reports only what it has replayed, and streams once its own WAL is used up.
-        if is_stuck and (member.postmaster.has_asked_for_wal or not observer.has_wal_beyond(sample.position)):
+        if is_stranded(
+            sample.position,
+            primary,
+            seconds_stuck=sample.taken_at - max(observer.replay_moved_at, self._primary_since),
+            is_held_on_purpose=sample.is_paused or sample.is_delaying,
+            can_fetch="restore_command" in member.archive.parameters(),
+            has_more_on_disk=not member.postmaster.has_asked_for_wal and observer.has_wal_beyond(sample.position),
+        ):
             self._stranded = member.postmaster.process, member.upstream.primary
         # Replay that does not stream may have gone past the primary's fork.
         self._notify_of(self._stranded, observer.position)

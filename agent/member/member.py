@@ -14,7 +14,8 @@ from agent.member.server import Server
 from agent.member.shutdown import Shutdown
 from agent.member.size import DatabaseSize
 from agent.member.warnings import Warnings
-from agent.rules.control import Clearance
+from agent.rules.control import StartDecision
+from agent.rules.data import wal_still_lost
 from agent.rules.divergence import history_of
 from agent.rules.intent import Intent
 from agent.rules.phase import describe_loss, why_waiting
@@ -80,8 +81,8 @@ class Member:
         return self.intents.value
 
     @property
-    def clearance(self) -> Clearance:
-        return self.directions.clearance.value
+    def start_decision(self) -> StartDecision:
+        return self.directions.start_decision.value
 
     @property
     def upstream(self) -> Upstream:
@@ -125,18 +126,16 @@ class Member:
 
     @property
     def lost_wal(self) -> Position | None:
-        """See `Intent.lost_wal`; None once the data has come that far again, or was rewound or replaced."""
-        intent = self.intent
-        if not (lost := intent.lost_wal) or not intent.led_timeline or not (own := self.observer.position):
+        if not self.intent.lost_wal or not (own := self.observer.position):
             return None
-        sample = None if intent.has_stray_wal else self.observer.sample
-        return None if sample and own.history.timeline >= lost[0] and sample.position >= lost[1] else lost
+        sample = self.observer.sample
+        return wal_still_lost(self.intent, own.history.timeline, sample.position if sample else None)
 
     @property
     def waiting(self) -> tuple[Phase, str] | None:
         loss = describe_loss(self.lost_wal, is_wal_reset=self.observer.is_wal_reset)
         return why_waiting(
-            self.intent.role, self.clearance, self.upstream, is_permitted=self.permit.is_valid, loss=loss
+            self.intent.role, self.start_decision, self.upstream, is_permitted=self.permit.is_valid, loss=loss
         )
 
     def describe(self) -> tuple[Phase, str | None]:
@@ -153,10 +152,10 @@ class Member:
         if self.activity.current:
             return self.activity.current
         if handover := self.intent.handover:
-            clearance = self.clearance
-            is_in_doubt = clearance.reason is not None
+            start_decision = self.start_decision
+            is_in_doubt = start_decision.reason is not None
             return (
-                (clearance.phase, clearance.reason)
+                (start_decision.phase, start_decision.reason)
                 if is_in_doubt
                 else (Phase.DEMOTING, f"handing the role to {handover.name}")
             )

@@ -52,7 +52,7 @@ class WritePermit:
         return clock.now() > self._watchdog_deadline + _KILLING_SECONDS
 
     def grant(self) -> None:
-        """With no end."""
+        """Grants a permit that lasts until it is revoked."""
         self._set(math.inf)
 
     def follow_lease(self, held_until: float, *, is_leader: bool, only_to_bootstrap: bool) -> None:

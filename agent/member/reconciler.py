@@ -71,7 +71,7 @@ class Reconciler:
                 has_data = facts.data not in (Data.EMPTY, Data.MOVING)
                 if facts.server is ServerState.DOWN and facts.is_stopping:
                     return
-                if self._until_bootstrapped and has_data and member.clearance.may_start:
+                if self._until_bootstrapped and has_data and member.start_decision.may_start:
                     return
                 rule = plan(member.intent, facts)
                 if rule.step is Step.IDLE or self._must_wait_before(rule.step):
@@ -124,7 +124,8 @@ class Reconciler:
             server=server,
             owes_promotion=is_short_of_its_timeline or member.data.is_standby(),
             was_stopped_cleanly=control is not None and control.state in _CLEAN,
-            may_start=member.clearance.may_start and not (member.shutdown.has_begun and intent.role is Role.REPLICA),
+            may_start=member.start_decision.may_start
+            and not (member.shutdown.has_begun and intent.role is Role.REPLICA),
             is_permitted=member.permit.is_valid,
             has_live_primary=member.upstream.primary is not None,
             is_stopping=member.shutdown.stops_server,
@@ -161,7 +162,7 @@ class Reconciler:
         member = self._member
         if facts.server is not ServerState.DOWN:
             self._config.follow_role()
-        elif step is Step.IDLE and not (member.intent.handover and not member.clearance.reason):
+        elif step is Step.IDLE and not (member.intent.handover and not member.start_decision.reason):
             # A handover stays in its phase, between its shutdown and its start, unless it is in doubt.
             self._activity.clear()
         moments = (member.permit.until, self._config.retries_quickly_until, self._retry[1])

@@ -72,7 +72,7 @@ class Server:
         self.crashes_in_a_row += 1
         self.note_failed_start(is_disk_full=is_disk_full)
 
-    def clear_away(self, *, has_crashed: bool) -> None:
+    def forget(self, *, has_crashed: bool) -> None:
         """Once no process of it is left."""
         if not has_crashed and self._postmaster.was_ready:
             self.crashes_in_a_row = self.failed_starts = 0

@@ -51,6 +51,8 @@ def admit(intent: Intent, kind: str, request: Request, view: View) -> Intent:
         return _demote(intent, request, view)
     if intent.is_fenced and kind in ("promote", "restart", "reinit"):
         raise Refusal(Code.FENCED, f"{me.name} is fenced; unfence it first")
+    if intent.is_fenced and kind == "switchover":
+        raise Refusal(Code.FENCED, "the primary is fenced; unfence it, or promote a replica")
     if isinstance(request, ReinitRequest):
         return _reinit(intent, request, view)
     if me.holding is not DataState.USABLE and kind in ("promote", "restart"):

@@ -65,7 +65,7 @@ DECIDE_AGAIN = Wait(seconds=0)
 
 
 @dataclass(frozen=True)
-class Clearance:
+class StartDecision:
     """The role controller's last decision. It is never stored, so after a restart the control plane is asked again."""
 
     may_start: bool = False

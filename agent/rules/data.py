@@ -10,6 +10,9 @@ from agent.rules.wal import Position
 from agent.wire.peer import Report
 from agent.wire.status import Role
 
+_STRANDED_SECONDS = 3
+_STRANDED_WITH_ARCHIVE_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class WalPosition:
@@ -49,7 +52,7 @@ def judge_data(intent: Intent, facts: DataFacts, known_reason: str | None) -> tu
     if intent.role is Role.REPLICA and facts.is_wal_reset:
         return Data.BEYOND_REPAIR, "pg_resetwal has discarded its WAL"
     own, primary = facts.position, facts.primary
-    if intent.role is not Role.REPLICA or intent.awaits_a_person or not primary or not own or facts.is_detached:
+    if intent.role is not Role.REPLICA or intent.is_held_for_inspection or not primary or not own or facts.is_detached:
         return Data.USABLE, None
     is_past_fork = fork_passed(own.history, own.replayed, primary) is not None
     if reason := _why_no_rewind_helps(intent, facts, own.history, primary, is_past_fork) or known_reason:
@@ -72,3 +75,28 @@ def _why_no_rewind_helps(
         if facts.has_lost_checkpoint or (fork is not None and fork < facts.lost_wal[1]):
             return "it has lost WAL, and its files may hold changes that the primary never had"
     return "the primary no longer has the WAL that it needs" if facts.is_stranded else None
+
+
+def is_stranded(
+    received: int,
+    primary: Report,
+    *,
+    seconds_stuck: float,
+    is_held_on_purpose: bool,
+    can_fetch: bool,
+    has_more_on_disk: bool,
+) -> bool:
+    """Whether a standby that does not stream needs WAL that is gone. It is then cloned again, so this errs towards no.
+
+    After a restart a standby reports only what it has replayed, and streams once its own WAL is used up.
+    """
+    is_too_late = received < primary.oldest_wal and not is_held_on_purpose and not has_more_on_disk
+    return is_too_late and seconds_stuck > (_STRANDED_WITH_ARCHIVE_SECONDS if can_fetch else _STRANDED_SECONDS)
+
+
+def wal_still_lost(intent: Intent, timeline: int, running_at: int | None) -> Position | None:
+    """`Intent.lost_wal`, until a running server has come that far again, or the data was rewound or replaced."""
+    if not (lost := intent.lost_wal) or not intent.led_timeline:
+        return None
+    is_regained = running_at is not None and not intent.has_stray_wal and timeline >= lost[0] and running_at >= lost[1]
+    return None if is_regained else lost

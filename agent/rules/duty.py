@@ -96,7 +96,9 @@ def next_duty(me: Situation, control: ControlView, request: PromoteRequest | Non
 
 
 def _while_unavailable(me: Situation, control: ControlView) -> Duty | Wait:
-    if control.has_operator and me.intent.handover and not me.is_busy:
+    if me.intent.handover and me.is_busy:
+        return Duty.PAUSE
+    if control.has_operator and me.intent.handover:
         return Duty.SETTLE_HANDOVER
     if control.has_operator and me.may_start and me.intent.role is Role.REPLICA:
         return NOTHING_TO_DO

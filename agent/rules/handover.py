@@ -67,4 +67,4 @@ def wait_for_outcome(handover: Handover, control: ControlView) -> Wait:
     reason = f"{handover.name} was asked to take over, and this member stays closed until it is known whether it did"
     if control.lease:
         return Wait(reason, Phase.WAITING_FOR_CONTROL_PLANE)
-    return Wait(f"{reason}; if it is gone for good, run `pgpod promote --force`", code=Code.BUSY)
+    return Wait(f"{reason}; if it is gone for good, run `pgpod promote --force`")

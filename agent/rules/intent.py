@@ -62,8 +62,8 @@ class Intent(Model):
         return self.role is Role.PRIMARY and not self.handover and not self.is_fenced
 
     @property
-    def awaits_a_person(self) -> bool:
-        """It may hold the only copy of some commits, so it follows nobody."""
+    def is_held_for_inspection(self) -> bool:
+        """A diverged replica may hold the only copy of some commits, so it follows nobody until a person acts."""
         return self.is_diverged and not self.reinit
 
     def _replace(self, **changes: object) -> "Intent":
@@ -75,7 +75,7 @@ class Intent(Model):
         return self._replace(role=Role.REPLICA, upstream=upstream, chosen_on_timeline=chosen_on_timeline, handover=None)
 
     def as_primary(self) -> "Intent":
-        """On the timeline that the data is on, or of a new cluster."""
+        """The member opens without a promotion: after initdb, or again on the timeline that it led."""
         return self._replace(role=Role.PRIMARY, upstream=None, handover=None)
 
     def promoted(self, timeline: int, name: str, promotion_id: str, handover_id: str | None = None) -> "Intent":
@@ -93,8 +93,8 @@ class Intent(Model):
 
     def promotion_undone(self, before: "Intent") -> "Intent":
         """The disk refused the promotion's intent, so PostgreSQL was never told."""
-        replica = self.following(None)
-        return replica._replace(led_timeline=before.led_timeline, lineage=before.lineage, took_over=before.took_over)
+        undone = ("led_timeline", "lineage", "took_over", "lost_wal", "is_diverged", "has_stray_wal")
+        return self.following(None)._replace(**{name: getattr(before, name) for name in undone})
 
     def with_fence(self, is_fenced: bool) -> "Intent":
         return self._replace(is_fenced=is_fenced)

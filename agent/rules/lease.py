@@ -117,7 +117,7 @@ class LeaseView:
     """Outlives a deletion of the Lease."""
     is_mine: bool = False
     """Also where an earlier run of this agent, which is surely dead, wrote it last."""
-    is_namesakes: bool = False
+    is_held_by_namesake: bool = False
     may_become_mine: bool = False
     """A write of this member's got no reply, and may have landed, or may yet."""
     is_leader: bool = False
@@ -135,27 +135,27 @@ class LeaseView:
         return self.record is not None and self.record.leader == self.identity
 
 
-class Upkeep(Enum):
+class HolderAction(Enum):
     NOTHING = auto()
     RENEW = auto()
     RELEASE = auto()
 
 
-def upkeep(
+def holder_action(
     lease: LeaseView, *, is_to_lead: bool, runs_as_primary: bool, is_in_write_window: bool, is_changing_roles: bool
-) -> Upkeep:
+) -> HolderAction:
     """What a member does about a Lease that may be its own."""
     is_deleted = lease.observed is not None and lease.observed.version is None
     if not lease.is_mine and not (is_deleted and lease.is_leader and is_in_write_window):
-        return Upkeep.NOTHING
+        return HolderAction.NOTHING
     if is_to_lead:
         # An agent that has restarted renews only once it may open, so that one which never may is replaced.
-        return Upkeep.RENEW if lease.is_leader else Upkeep.NOTHING
+        return HolderAction.RENEW if lease.is_leader else HolderAction.NOTHING
     if runs_as_primary:
         # A release tells the others that writes have stopped, so it waits for the shutdown.
-        return Upkeep.RENEW if is_in_write_window else Upkeep.NOTHING
+        return HolderAction.RENEW if is_in_write_window else HolderAction.NOTHING
     # A candidate holds the Lease a moment before it intends to be the primary.
-    return Upkeep.NOTHING if is_changing_roles else Upkeep.RELEASE
+    return HolderAction.NOTHING if is_changing_roles else HolderAction.RELEASE
 
 
 def with_progress(record: LeaseRecord, identity: str, system_id: str | None, history: History, end: int) -> LeaseRecord:
@@ -192,12 +192,44 @@ def record_for_new_holder(
 def is_final_position(record: LeaseRecord, system_id: str, last_checkpoint: tuple[int, int]) -> bool:
     """Whether a cleanly stopped leader may record that it wrote nothing further. An old copy may not."""
     timeline, position = last_checkpoint
+    # A stopped server counts as being one byte past the start of its last checkpoint.
     return system_id == record.system_id and (timeline, position + 1) >= (record.timeline, record.position)
 
 
 def failsafe_members(record: LeaseRecord, maybe_recorded: Iterable[str], name: str) -> set[str]:
     """Who must promise not to contend. A write that got no reply may have added members."""
     return {*record.members, *maybe_recorded} - {name}
+
+
+def may_ask_for_failsafe(lease: LeaseView, needed: Collection[str], known: Collection[str]) -> bool:
+    """A founder may not: until the system ID is on record, the others would run initdb themselves."""
+    has_system_id = lease.last_record is not None and lease.last_record.system_id is not None
+    return lease.is_mine and has_system_id and set(needed) <= set(known)
+
+
+class HandoverState(Enum):
+    TAKEN = auto()
+    """Another member has written the Lease since."""
+    OFFERED = auto()
+    """The candidate can still take the Lease. One more write by this member ends that."""
+    LEASE_DELETED = auto()
+    """A missing Lease cannot be taken at any version, and opening without it has rules of its own."""
+    UNKNOWN = auto()
+    """Another run of this member holds the Lease."""
+
+
+def state_of_handover(lease: LeaseView) -> HandoverState:
+    if not lease.observed or not lease.observed.version:
+        return HandoverState.LEASE_DELETED
+    if lease.record and not lease.was_mine:
+        return HandoverState.TAKEN
+    return HandoverState.UNKNOWN if lease.is_held_by_namesake and lease.seconds_until_free else HandoverState.OFFERED
+
+
+def check_is_as_offered(observed: ObservedLease, offered_version: str | None) -> None:
+    """The old primary recalls a handover by writing the Lease, so only the version that it offered may be taken."""
+    if not offered_version or observed.version != offered_version:
+        raise Refusal(Code.BUSY, "the Lease has changed since the primary offered it")
 
 
 def check_may_contend(lease: LeaseView, system_id: str | None, answers: Iterable[Report]) -> None:
@@ -215,15 +247,15 @@ def check_may_contend(lease: LeaseView, system_id: str | None, answers: Iterable
         )
 
 
-def check_may_take(lease: LeaseView, judged: LeaseRecord | None, voters: Collection[str]) -> None:
-    """`judged` is the record by which the candidate was found to have all that it must. `voters` include it."""
-    if not lease.observed or (lease.seconds_until_free and not lease.is_mine) or lease.last_record != judged:
+def check_may_take(lease: LeaseView, checked: LeaseRecord | None, voters: Collection[str]) -> None:
+    """`checked` is the record by which the candidate was found to have all that it must. `voters` include it."""
+    if not lease.observed or (lease.seconds_until_free and not lease.is_mine) or lease.last_record != checked:
         raise Refusal(Code.BUSY, "the Lease has changed meanwhile; ask again")
     # A holder that is cut off from the store goes on for as long as all the recorded members promise it to.
-    if judged and not judged.is_released and judged.members and not set(voters) & set(judged.members):
+    if checked and not checked.is_released and checked.members and not set(voters) & set(checked.members):
         raise Refusal(
             Code.NO_QUORUM,
-            f"none of the members that the Lease records ({', '.join(judged.members)}) answers; "
+            f"none of the members that the Lease records ({', '.join(checked.members)}) answers; "
             f"if all are gone for good, run `{lease.delete_command}`, restart this pod, and promote with --force",
         )
 
@@ -234,4 +266,4 @@ def must_outwait_promises(lease: LeaseView, name: str, answered: Collection[str]
     The members promise that run nothing more once they see this one's write, so one duration after it is enough.
     """
     others = set(lease.record.members if lease.record else ()) - {name}
-    return lease.is_namesakes and bool(others) and not others & set(answered)
+    return lease.is_held_by_namesake and bool(others) and not others & set(answered)

@@ -1,6 +1,6 @@
 """Why a member waits. It is worked out from the last decisions each time, so it can never be left over."""
 
-from agent.rules.control import Clearance
+from agent.rules.control import StartDecision
 from agent.rules.upstream import Upstream
 from agent.rules.wal import Position
 from agent.wire.lsn import format_lsn
@@ -8,19 +8,19 @@ from agent.wire.status import Phase, Role
 
 
 def why_waiting(
-    role: Role | None, clearance: Clearance, upstream: Upstream, *, is_permitted: bool, loss: str = ""
+    role: Role | None, start_decision: StartDecision, upstream: Upstream, *, is_permitted: bool, loss: str = ""
 ) -> tuple[Phase, str] | None:
     """`loss` is from `describe_loss`."""
     if is_permitted:
         return None
-    decided = (clearance.phase, clearance.reason) if clearance.reason else None
-    is_started_replica = role is Role.REPLICA and clearance.may_start
-    if upstream.failure and (is_started_replica or not decided or clearance.phase is not Phase.FAILED):
+    decided = (start_decision.phase, start_decision.reason) if start_decision.reason else None
+    is_started_replica = role is Role.REPLICA and start_decision.may_start
+    if upstream.failure and (is_started_replica or not decided or start_decision.phase is not Phase.FAILED):
         return Phase.FAILED, upstream.failure
-    if upstream.primary and clearance.may_start:
+    if upstream.primary and start_decision.may_start:
         return None
     if is_started_replica and upstream.absence:
-        return Phase.WAITING_FOR_PEERS, loss + (clearance.reason or upstream.absence)
+        return Phase.WAITING_FOR_PEERS, loss + (start_decision.reason or upstream.absence)
     return None if is_started_replica else decided
 
 

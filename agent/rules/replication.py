@@ -103,7 +103,7 @@ def replication_settings(
     if intent.role is not Role.REPLICA:
         return wanted
     is_detached = detachment.is_detached
-    if source := detachment.fetches_from if is_detached else None if intent.awaits_a_person else upstream:
+    if source := detachment.fetches_from if is_detached else None if intent.is_held_for_inspection else upstream:
         wanted = replace(
             wanted,
             endpoints=source.endpoints,

@@ -1,6 +1,7 @@
 """When a member may run initdb, and when a former primary may open again. Each `why_not` returns None for yes.
 
 `decide_opening` is the only way to take writes without a promotion, under any control plane, asked for or not.
+A namesake is another agent with this member's name, usually on a copy of its volume.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ from agent.rules.intent import Intent
 from agent.rules.lease import LeaseView
 from agent.rules.replication import SyncStandbys
 from agent.rules.wal import LostWal, unheard_replicas
-from agent.wire.errors import Code
+from agent.wire.errors import Code, OperationalError
 from agent.wire.operations import PromoteRequest
 from agent.wire.peer import DataState, Report
 from agent.wire.status import Phase, Role
@@ -26,8 +27,8 @@ _HELD_BY_NAMESAKE = (
 )
 
 
-class Go(Enum):
-    AHEAD = auto()
+class Proceed(Enum):
+    NOW = auto()
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def is_to_clone(intent: Intent, control: ControlView) -> bool:
 
 def decide_bootstrap(
     members: Members, intent: Intent, control: ControlView, *, recently_heard: Sequence[Report], is_listening: bool
-) -> Go | Follow | Wait:
+) -> Proceed | Follow | Wait:
     """For an empty member that knows no live primary. `is_listening`: unknown replicas may yet call."""
     me = members.me
     if me.holding is not DataState.EMPTY:
@@ -108,10 +109,10 @@ def decide_bootstrap(
         return Follow(None, reason) if intent.role is Role.PRIMARY else Wait(reason)
     if is_listening and not control.has_operator:
         return Wait("listening for replicas of an earlier cluster before running initdb")
-    return Go.AHEAD
+    return Proceed.NOW
 
 
-def _bootstrap_under_lease(members: Members, control: ControlView, lease: LeaseView) -> Go | Wait:
+def _bootstrap_under_lease(members: Members, control: ControlView, lease: LeaseView) -> Proceed | Wait:
     unheard, observed = _unheard_pods(members, control), lease.observed
     if control.system_id:
         if not unheard and all(other.holding is DataState.EMPTY for other in members.answers):
@@ -126,7 +127,7 @@ def _bootstrap_under_lease(members: Members, control: ControlView, lease: LeaseV
         return Wait(reason)
     if not members.me.is_candidate:
         return Wait("this member is no candidate, and waits for another to found the cluster")
-    return Wait() if members.me.is_fenced else Go.AHEAD
+    return Wait() if members.me.is_fenced else Proceed.NOW
 
 
 def check_lease_before_opening(control: ControlView) -> Follow | Wait | None:
@@ -136,7 +137,7 @@ def check_lease_before_opening(control: ControlView) -> Follow | Wait | None:
     if lease.record and lease.record.system_id and not lease.was_mine:
         return Follow()
     if not lease.is_mine and lease.seconds_until_free:
-        reason = _HELD_BY_NAMESAKE if lease.is_namesakes else _HELD
+        reason = _HELD_BY_NAMESAKE if lease.is_held_by_namesake else _HELD
         return Wait(reason, seconds=min(lease.seconds_until_free, timings.RETRY))
     return None
 
@@ -152,7 +153,7 @@ def decide_opening(
     sync: SyncStandbys,
     lost_wal: LostWal | None,
     request: PromoteRequest | None = None,
-) -> Go | LostWal | Wait:
+) -> Proceed | LostWal | Wait:
     """For a member with a primary's data. `request` is a caller's word that it is to open."""
     me, lease, force = members.me, control.lease, request is not None and request.force
     if not lease and not request and (wait := _why_not_named(me, control)):
@@ -170,7 +171,7 @@ def decide_opening(
     unheard = [] if force else _replicas_to_compare_with(members, control, sync)
     if reason := why_not_reopen(me, rivals, unreachable, unheard):
         return Wait(reason, code=Code.PRIMARY_UNREACHABLE if unreachable or unheard else Code.PRIMARY_ALIVE)
-    return Go.AHEAD
+    return Proceed.NOW
 
 
 def _why_not_named(me: Report, control: ControlView) -> Wait | None:
@@ -248,8 +249,18 @@ def why_not_reopen(
     return None
 
 
+def check_is_same_cluster(intent: Intent, system_id: str | None) -> None:
+    """The permit was granted for the data that was there then. Someone may have swapped it during a fence."""
+    if intent.system_id not in (None, system_id):
+        raise OperationalError(
+            f"PGDATA now holds cluster {system_id}, not {intent.system_id}; "
+            "put its data back, or restart the agent to take this data on"
+        )
+
+
 def why_not_start_primary(me: Report, answers: Iterable[Report], control: ControlView) -> str | None:
-    """Before each start. Those who answer have now heard who holds the Lease, and promise no other run anything."""
+    """The members that answer this last poll learn from it who holds the Lease, and promise no other run anything
+    from then on. So only one that already supports another run is a danger."""
     return why_namesake_may_write(me, answers) if control.lease else None
 
 
@@ -264,6 +275,6 @@ def recorded_position(
     return max(known, default=None)
 
 
-def patience_of_a_caller(control: ControlView) -> float:
+def promote_retry_seconds(control: ControlView) -> float:
     """How long `promote` goes on asking before it refuses. The Lease may be about to run out, or to be read."""
     return 3 if control.lease else 0

@@ -132,7 +132,8 @@ def _check_quorum(heard: Sequence[Report], answers: Iterable[Report], record: Le
         return
     # While the quorum is being raised from zero, the leader is needed, unless it is back without its WAL.
     is_leader_lost = any(r.name == name_of(record.leader) and _lacks_wal(r, record) for r in [*heard, *blank])
-    needed = len(record.members) - max(record.synchronous, is_leader_lost and len(record.members) > 1)
+    spared = max(record.synchronous, 1 if is_leader_lost and len(record.members) > 1 else 0)
+    needed = len(record.members) - spared
     old_copies = {report.name for report in heard if report is leader or _is_old_copy(report, record)}
     names = {report.name for report in heard} & set(record.members) - old_copies
     if len(names) < needed:
@@ -274,6 +275,12 @@ def may_yet_show_wal(voters: Iterable[Report]) -> bool:
 def may_have_more(me: Report, voters: Iterable[Report]) -> bool:
     """Whether waiting may save WAL that the terms allow this member to lose."""
     return any(not is_accounted_for(me, voter) or voter.rank > me.rank for voter in _running(voters))
+
+
+def is_stuck(me: Report, *, seconds_since_replay: float, seconds_stalled: float, is_fetching: bool) -> bool:
+    """Whether a candidate's own replay stands still short of its end."""
+    has_stood_still = seconds_since_replay > timings.GIVE_WAY and seconds_stalled > timings.GIVE_WAY / 3
+    return has_stood_still and not me.is_final and not is_fetching
 
 
 def check_need_not_give_way(me: Report, voters: Iterable[Report]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from agent.rules.divergence import superseded_by
 from agent.rules.intent import Intent
 from agent.rules.replication import WalSource
-from agent.wire.peer import DataState, Report
+from agent.wire.peer import DataState, Report, VoteRequest
 from agent.wire.status import Role
 
 DIVERGED = (
@@ -77,3 +77,8 @@ def may_cascade(me: Report, intent: Intent, primary: Report, chosen: Report, its
 def keeps_source(source: WalSource, me: Report, intent: Intent, now_there: Report | None) -> bool:
     """With no live primary. One that only restarts is found again by PostgreSQL, even while its agent is silent."""
     return source.address == intent.upstream and (not now_there or now_there.system_id == me.system_id)
+
+
+def is_vote_over(vote: VoteRequest, primary: WalSource | None) -> bool:
+    """Only a primary on the reserved or a later timeline ends it. The old one must not get its replica back."""
+    return primary is not None and primary.timeline >= vote.timeline

@@ -115,7 +115,7 @@ class Promises:
         return replace(self, given=tuple(self._with_first_version(promise, observed) for promise in kept))
 
     def _with_first_version(self, promise: Promise, observed: ObservedLease) -> Promise:
-        """The holder's duration may be longer than this member's own setting."""
+        """Notes the first Lease seen since the start in the assumed promise. Its duration may exceed the setting."""
         if promise.holder or promise.lease_version is not None:
             return promise
         until = max(promise.until, self.started_at + observed.duration)

@@ -316,6 +316,10 @@ class Settings(BaseModel):
         others = {*self.peers, self.primary} - {None, self.own_address}
         return self.uses_lease or bool(others)
 
+    @property
+    def may_have_peers(self) -> bool:
+        return self.is_clustered or self.control_plane != "none"
+
 
 def _own_fqdn() -> str:
     """Reads /etc/hosts, where the kubelet writes the name.

@@ -22,11 +22,11 @@ class Labels:
         return Role.PRIMARY if self._member.permit.is_valid and self._lease.is_mine else Role.REPLICA
 
     def _circumstances(self) -> object:
-        return self._role(), self._discovery.by_name, self._lease.is_namesakes, self._lease.observed is None
+        return self._role(), self._discovery.by_name, self._lease.is_held_by_namesake, self._lease.observed is None
 
     async def _run_once(self) -> None:
         # The Pod of this name is then the other agent's, and Services must go on leading there.
-        if self._lease.is_namesakes or not self._lease.observed:
+        if self._lease.is_held_by_namesake or not self._lease.observed:
             return
         settings, pods, role = self._member.settings, self._discovery.by_name or {}, self._role()
         # A primary that is cut off cannot take its own label away.

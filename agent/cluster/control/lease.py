@@ -14,7 +14,7 @@ from agent.member.member import Member
 from agent.rules import lease as rules
 from agent.rules.control import ControlView, Wait
 from agent.rules.intent import Handover
-from agent.rules.lease import LeaseRecord, LeaseView
+from agent.rules.lease import HandoverState, LeaseRecord, LeaseView
 from agent.system import clock
 from agent.system.waiting import PeriodicTask
 from agent.wire.errors import Code, OperationalError, Refusal
@@ -92,7 +92,7 @@ class LeaseControlPlane:
         await self._ledger.check_promises()
 
     async def acquire_by_election(
-        self, timeline: int, voters: Collection[str], judged: LeaseRecord | None, step: NameStep
+        self, timeline: int, voters: Collection[str], checked_record: LeaseRecord | None, step: NameStep
     ) -> None:
         member, lease = self._member, self._lease
         await member.intents.flush(_DISK_SECONDS)
@@ -100,16 +100,15 @@ class LeaseControlPlane:
         # A holder that has voted releases the Lease once its server is down.
         await member.changed.until(lambda: lease.is_mine or not lease.seconds_until_free(), _RELEASE_WAIT_SECONDS)
         await self._ledger.check_promises()
-        rules.check_may_take(view := self._holder.view(), judged, voters)
-        await self._take(_version(view), judged, timeline)
+        rules.check_may_take(view := self._holder.view(), checked_record, voters)
+        await self._take(_version(view), checked_record, timeline)
 
     async def acquire_by_handover(self, request: TakeOverRequest, step: NameStep) -> None:
         step("take the Lease")
         observed, offered = self._lease.observed, request.lease_version
         if not observed or observed.version != offered:
             observed = await self._lease.read()
-        if not offered or observed.version != offered:
-            raise Refusal(Code.BUSY, "the Lease has changed since the primary offered it")
+        rules.check_is_as_offered(observed, offered)
         await self._take(offered, observed.record, request.timeline)
 
     async def _take(self, version: str | None, record: LeaseRecord | None, timeline: int) -> None:
@@ -125,22 +124,16 @@ class LeaseControlPlane:
         return self._holder.pause_renewal()
 
     async def recall_handover(self, handover: Handover) -> bool | None:
-        """The candidate can take the Lease only at the version that it was offered, so one more write ends that."""
-        lease = self._lease
         try:
-            observed = await lease.read()
-            if not observed.version:
-                # A deleted Lease cannot be taken at any version, and opening without it has rules of its own.
-                self._holder.stop_leading()
-                return True
-            if observed.record and observed.record.leader != lease.identity:
-                return False
-            if lease.is_namesakes and lease.seconds_until_free():
-                return None
-            await self._holder.acquire(observed.version, observed.record)
+            observed = await self._lease.read()
+            state = rules.state_of_handover(self._holder.view())
+            if state is HandoverState.OFFERED:
+                await self._holder.acquire(observed.version, observed.record)
         except OperationalError:
             return None
-        return True
+        if state is HandoverState.LEASE_DELETED:
+            self._holder.stop_leading()
+        return None if state is HandoverState.UNKNOWN else state is not HandoverState.TAKEN
 
     def resign(self) -> None:
         self._lease.end_write_window()

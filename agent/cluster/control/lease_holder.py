@@ -17,7 +17,7 @@ from agent.control.interfaces import LeaseBackend, StoreError
 from agent.control.lease import Conflict, Lease
 from agent.member.member import Member
 from agent.rules import lease as rules
-from agent.rules.lease import LeaseRecord, LeaseView, Upkeep
+from agent.rules.lease import HolderAction, LeaseRecord, LeaseView
 from agent.rules.timings import LeaseTimings
 from agent.system import clock
 from agent.system.waiting import PeriodicTask
@@ -79,7 +79,7 @@ class LeaseHolder:
     def _on_lease(self) -> None:
         observed = self.lease.observed
         # Whoever takes the Lease back from another run asks the members again first.
-        self._is_leader &= not self.lease.is_namesakes
+        self._is_leader &= not self.lease.is_held_by_namesake
         self._update_permit()
         if observed:
             self._ledger.note_lease(observed)
@@ -168,16 +168,16 @@ class LeaseHolder:
         member = self._member
         async with self._write_lock:
             operation = self._operations.changing_roles
-            upkeep = rules.upkeep(
+            action = rules.holder_action(
                 self.view(),
                 is_to_lead=member.intent.role is Role.PRIMARY and not member.shutdown.stops_server,
                 runs_as_primary=member.server.started_as is Role.PRIMARY,
                 is_in_write_window=clock.now() < self.lease.held_until,
                 is_changing_roles=operation is not None and operation.kind != "demote",
             )
-            if upkeep is Upkeep.RELEASE:
+            if action is HolderAction.RELEASE:
                 await self._release()
-            return await self._renew() if upkeep is Upkeep.RENEW else None
+            return await self._renew() if action is HolderAction.RENEW else None
 
     def _with_progress(self, record: LeaseRecord) -> LeaseRecord:
         observer = self._member.observer
@@ -225,7 +225,7 @@ class LeaseHolder:
         member, lease = self._member, self.lease
         names = rules.failsafe_members(self._record(), self._maybe_recorded, member.settings.name)
         addresses = {known.name: known.address for known in self._peers.known.members}
-        if not lease.is_mine or not names <= addresses.keys() or not self._record().system_id:
+        if not rules.may_ask_for_failsafe(self.view(), names, addresses):
             return
         timeline, asked_at = max(member.observer.timeline, member.intent.led_timeline), clock.now()
 

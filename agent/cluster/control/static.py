@@ -65,7 +65,7 @@ class StaticControlPlane:
         pass
 
     async def acquire_by_election(
-        self, timeline: int, voters: Collection[str], judged: LeaseRecord | None, step: NameStep
+        self, timeline: int, voters: Collection[str], checked_record: LeaseRecord | None, step: NameStep
     ) -> None:
         pass
 

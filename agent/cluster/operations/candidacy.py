@@ -58,7 +58,7 @@ class _Progress:
 
 
 class Candidacy:
-    """One attempt. `asked` is the poll that it begins from."""
+    """One attempt. `polled` is the poll that it begins from."""
 
     def __init__(
         self,
@@ -68,9 +68,11 @@ class Candidacy:
         reports: ReportBuilder,
         ledger: Ledger,
         run: OperationRun,
-        asked: PollResult,
+        polled: PollResult,
+        *,
         force: bool,
-        on_waiting: Callable[[str], None] | None,
+        is_automatic: bool,
+        on_waiting: Callable[[str], None],
     ) -> None:
         self._member = member
         self._control = control
@@ -78,8 +80,9 @@ class Candidacy:
         self._reports = reports
         self._ledger = ledger
         self._run = run
-        self._asked = asked
+        self._polled = polled
         self._force = force
+        self._is_automatic = is_automatic
         self._on_waiting = on_waiting
         self._id = randomness.hex_id()
         self._addresses: dict[str, str] = {}
@@ -88,12 +91,12 @@ class Candidacy:
         """Those that failed to vote once. They are not waited for again."""
         self._began_at = self._votes_asked_at = clock.now()
 
-    async def stand(self, assume_role: Callable[[int], Awaitable[None]]) -> None:
+    async def run(self, assume_role: Callable[[int], Awaitable[None]]) -> None:
         member, peers = self._member, self._peers
-        me, answers = self._reports.from_memory(), list(self._asked.answers.values())
+        me, answers = self._reports.from_memory(), list(self._polled.answers.values())
         await self._control.check_candidacy(answers)
         terms = self._terms(me)
-        successor.check_witnesses(me, answers, peers.unreachable_candidates(self._asked), terms)
+        successor.check_witnesses(me, answers, peers.unreachable_candidates(self._polled), terms)
         request = VoteRequest(
             name=me.name,
             address=me.address,
@@ -103,7 +106,7 @@ class Candidacy:
         )
         self._addresses = {other.name: peers.source(other).address for other in in_same_cluster(me, answers)}
         # A failover that is refused leaves no trace among the operations, since it is tried again every second or two.
-        if not self._on_waiting:
+        if not self._is_automatic:
             self._run.accept()
         try:
             voters, terms = await self._gather_wal(request)
@@ -130,7 +133,7 @@ class Candidacy:
         return successor.terms_for(
             self._control.view(),
             me,
-            self._peers.last_reports(self._asked.unreachable),
+            self._peers.last_reports(self._polled.unreachable),
             force=self._force,
             synchronous=self._member.sync_standbys.last_in_force,
             max_lag=self._member.settings.failover_max_lag,
@@ -140,8 +143,8 @@ class Candidacy:
         """Returns the terms that this member meets. Raises `Refusal`."""
         names, terms = {voter.name for voter in voters}, self._terms(me)
         lost = {to: "it stopped answering" for name, to in self._addresses.items() if name not in names}
-        heard = voters + [other for other in self._asked.answers.values() if other.holding is not DataState.USABLE]
-        successor.check_witnesses(me, heard, self._peers.unreachable_candidates(self._asked) | lost, terms)
+        heard = voters + [other for other in self._polled.answers.values() if other.holding is not DataState.USABLE]
+        successor.check_witnesses(me, heard, self._peers.unreachable_candidates(self._polled) | lost, terms)
         successor.check_completeness(me, heard, terms)
         return terms
 
@@ -153,8 +156,10 @@ class Candidacy:
             me, voters = await self._ask_for_votes(request)
             progress.note([me, *voters])
             stalled, is_fetching = progress.seconds_stalled, member.detachment.fetches_from is not None
-            is_stuck = progress.seconds_since_replay(me.name) > timings.GIVE_WAY and not me.is_final
-            if self._on_waiting and is_stuck and stalled > timings.GIVE_WAY / 3 and not is_fetching:
+            since_replay = progress.seconds_since_replay(me.name)
+            if self._is_automatic and successor.is_stuck(
+                me, seconds_since_replay=since_replay, seconds_stalled=stalled, is_fetching=is_fetching
+            ):
                 successor.check_need_not_give_way(me, voters)
                 self._on_waiting(f"the replay of {me.name} stands still")
             if (source := successor.best_wal_source(me, voters)) and me.is_standby and stalled < timings.FETCH_STALL:
@@ -175,7 +180,7 @@ class Candidacy:
         except Refusal as refusal:
             if not successor.may_yet_show_wal(voters) or progress.is_out_of_time:
                 raise
-            if self._on_waiting and progress.seconds_stalled > timings.GIVE_WAY:
+            if progress.seconds_stalled > timings.GIVE_WAY:
                 self._on_waiting(str(refusal))
             return None
         is_worth_waiting = successor.may_have_more(me, voters) and progress.seconds_stalled <= timings.BYSTANDER_STALL

@@ -84,8 +84,6 @@ class Commands:
 
     async def _switch_over(self, request: SwitchoverRequest, run: OperationRun) -> Result:
         self._local.check("switchover", request)
-        if self._member.intent.is_fenced:
-            raise Refusal(Code.FENCED, "the primary is fenced; unfence it, or promote a replica")
         return await self._switchover.run(request.candidate, run)
 
     async def _forward(self, request: SwitchoverRequest, run: OperationRun) -> Result:

@@ -40,7 +40,7 @@ class Promote:
 
     async def run(self, request: PromoteRequest, run: OperationRun) -> Result:
         member = self._member
-        if not (member.could_write and member.intent.wants_writes):
+        if not member.is_leading:
             await check_tablespaces(member)
             await self._try_until_decided(request, run)
         run.accept()
@@ -52,16 +52,16 @@ class Promote:
         member = self._member
         for attempts_left in reversed(range(_ATTEMPTS)):
             run.step("ask")
-            asked = await self._peers.ask_for_operation()
-            view = View(self._reports.from_memory(), tuple(asked.answers.values()), control=self._control.view())
+            polled = await self._peers.ask_for_operation()
+            view = View(self._reports.from_memory(), tuple(polled.answers.values()), control=self._control.view())
             admit(member.intent, "promote", request, view)
             if request.force:
-                self._synchronous.forget_all_but(asked.answers)
+                self._synchronous.forget_all_but(polled.answers)
             try:
                 if member.intent.role is Role.REPLICA:
-                    await self._promoter.win_election(run, asked, force=request.force)
+                    await self._promoter.win_election(run, polled, force=request.force)
                 else:
-                    await self._controller.open_on_request(request, asked)
+                    await self._controller.open_on_request(request, polled)
             except Refusal as refusal:
                 if refusal.code is not Code.BUSY or not attempts_left:
                     raise

@@ -38,16 +38,26 @@ class Promoter:
     async def win_election(
         self,
         run: OperationRun,
-        asked: PollResult,
+        polled: PollResult,
         *,
         force: bool = False,
-        on_waiting: Callable[[str], None] | None = None,
+        is_automatic: bool = False,
+        on_waiting: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """With `on_waiting` nobody asked for it, so this member may give way to another. Raises `Refusal`."""
+        """An automatic candidate may give way to another member. Raises `Refusal`."""
         candidacy = Candidacy(
-            self._member, self._control, self._peers, self._reports, self._ledger, run, asked, force, on_waiting
+            self._member,
+            self._control,
+            self._peers,
+            self._reports,
+            self._ledger,
+            run,
+            polled,
+            force=force,
+            is_automatic=is_automatic,
+            on_waiting=on_waiting,
         )
-        await candidacy.stand(self.assume_role)
+        await candidacy.run(self.assume_role)
 
     async def assume_role(self, timeline: int, handover_id: str | None = None) -> None:
         """The point of no return, unless the disk fails: PostgreSQL is promoted only once the intent is on disk."""

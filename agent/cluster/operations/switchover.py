@@ -49,15 +49,15 @@ class Switchover:
         """`wanted` is a name or an address."""
         member = self._member
         run.step("choose")
-        asked = await self._peers.ask_for_operation(_ASK_SECONDS)
+        polled = await self._peers.ask_for_operation(_ASK_SECONDS)
         if not member.observer.is_primary or not member.could_write:
             name = member.settings.name
             raise Refusal(Code.NO_PRIMARY, f"{name} is no running primary; read /cluster, and ask again")
         if wanted and (wanted == member.settings.name or self._peers.is_me(_as_address(wanted))):
             return {"primary": member.settings.own_address, "timeLineID": member.observer.timeline}
-        candidate = self._named_candidate(wanted, asked) if wanted else self._ranked_candidates(asked)[0]
+        candidate = self._named_candidate(wanted, polled) if wanted else self._ranked_candidates(polled)[0]
         run.accept()
-        return await self._hand_over_to(candidate, asked, run, is_exiting=False)
+        return await self._hand_over_to(candidate, polled, run, is_exiting=False)
 
     async def run_at_exit(self, run: OperationRun) -> Result:
         """On SIGTERM: tries each candidate in turn, and leaves time to stop when none takes over."""
@@ -66,39 +66,39 @@ class Switchover:
         tried: set[str] = set()
         while True:
             run.step("choose")
-            asked = await self._peers.ask_for_operation(_ASK_SECONDS / 2)
-            left = [candidate for candidate in self._ranked_candidates(asked) if candidate.name not in tried]
+            polled = await self._peers.ask_for_operation(_ASK_SECONDS / 2)
+            left = [candidate for candidate in self._ranked_candidates(polled) if candidate.name not in tried]
             if not left or not member.could_write or clock.now() > deadline:
                 raise OperationalError("no replica took over")
             run.accept()
             tried.add(left[0].name)
             try:
                 async with asyncio.timeout(deadline - clock.now()):
-                    return await self._hand_over_to(left[0], asked, run, is_exiting=True)
+                    return await self._hand_over_to(left[0], polled, run, is_exiting=True)
             except TimeoutError:
                 raise OperationalError("no replica took over in the time that PGPOD_STOP_TIMEOUT leaves") from None
             except OperationalError as error:
                 log.warning("%s", error)
 
-    def _ranked_candidates(self, asked: PollResult) -> list[Report]:
-        me, answers = self._reports.from_memory(), list(asked.answers.values())
-        return rules.ranked_candidates(me, answers, asked.unreachable.values(), self._control.view())
+    def _ranked_candidates(self, polled: PollResult) -> list[Report]:
+        me, answers = self._reports.from_memory(), list(polled.answers.values())
+        return rules.ranked_candidates(me, answers, polled.unreachable.values(), self._control.view())
 
-    def _named_candidate(self, wanted: str, asked: PollResult) -> Report:
+    def _named_candidate(self, wanted: str, polled: PollResult) -> Report:
         peers, address = self._peers, _as_address(wanted)
         there = peers.peer(address).report if address in peers.addresses() else None
-        if candidate := asked.answers.get(wanted) or asked.answers.get(there.name if there else ""):
+        if candidate := polled.answers.get(wanted) or polled.answers.get(there.name if there else ""):
             why = rules.why_not_candidate(self._reports.from_memory(), candidate, self._control.view())
         else:
             address = next((known.address for known in peers.known.members if known.name == wanted), address)
-            members = ", ".join(asked.answers) or "none but this one"
-            why = asked.unreachable.get(address) or f"it is not a member; they are {members}"
+            members = ", ".join(polled.answers) or "none but this one"
+            why = polled.unreachable.get(address) or f"it is not a member; they are {members}"
         if why or not candidate:
             raise Refusal(Code.NO_CANDIDATE, f"{wanted} cannot take over: {why}")
         return candidate
 
     async def _hand_over_to(
-        self, candidate: Report, asked: PollResult, run: OperationRun, *, is_exiting: bool
+        self, candidate: Report, polled: PollResult, run: OperationRun, *, is_exiting: bool
     ) -> Result:
         member, share = self._member, _SHARE_OF_LIMITS_AT_EXIT if is_exiting else 1
         address = self._peers.source(candidate).address
@@ -108,10 +108,10 @@ class Switchover:
             await member.database.checkpoint(_CHECKPOINT_AT_EXIT_SECONDS if is_exiting else _CHECKPOINT_SECONDS)
         run.step("catch up")
         await self._wait_for_catch_up(candidate, _CATCH_UP_SECONDS * share)
-        others = [self._reports.from_memory(), *asked.answers.values()]
+        others = [self._reports.from_memory(), *polled.answers.values()]
         timeline = next_timeline(candidate, others, self._control.view().reserved_timeline)
         handover = Handover(id=f"{run.id}.{candidate.name}", name=candidate.name, address=address)
-        if not (member.could_write and member.intent.wants_writes):
+        if not member.is_leading:
             raise Refusal(Code.NO_PRIMARY, "this member stopped being the primary meanwhile; read /cluster")
 
         run.step("stop writes")

@@ -216,7 +216,7 @@ class PeerRegistry:
 
     async def ask_for_operation(self, timeout: float = timings.POLL) -> PollResult:
         """Refuses until the control plane has listed the members, since an unknown one may be the primary."""
-        if not self._member.clearance.may_start:
+        if not self._member.start_decision.may_start:
             raise Refusal(Code.NOT_READY, f"not yet: {self._member.describe()[1]}")
         return await self.ask(timeout=timeout)
 

@@ -60,7 +60,7 @@ class UpstreamSelector:
         recorded = self._control.view().system_id
         if member.intent.role is Role.PRIMARY:
             chosen = Upstream()
-        elif member.intent.awaits_a_person:
+        elif member.intent.is_held_for_inspection:
             chosen = Upstream(failure=rules.DIVERGED)
         elif primary := rules.live_primary(me, others, member.intent, recorded):
             chosen = self._follow(me, primary, others)
@@ -71,7 +71,7 @@ class UpstreamSelector:
         # New IP addresses alone are no reason to change primary_conninfo, which would end a working stream.
         source = before.source if chosen.source == before.source and chosen.primary == before.primary else chosen.source
         self._upstream.publish(replace(chosen, source=source, yet_to_call=tuple(self._peers.yet_to_call(others))))
-        if (vote := self._ledger.vote) and chosen.primary and chosen.primary.timeline >= vote.timeline:
+        if (vote := self._ledger.vote) and rules.is_vote_over(vote, chosen.primary):
             self._ledger.end_vote()
         self._control.review_sync_standbys()
 

@@ -2,7 +2,7 @@
 
 A primary that opened with less WAL than an unreachable replica had writes other WAL at the same positions of the same
 timeline. PostgreSQL does not notice: the replica would confirm commits that it never got, and pg_rewind would look for
-the divergence in the wrong own. Such a replica may hold the only copy of some commits, so it waits for a person.
+the divergence in the wrong place. Such a replica may hold the only copy of some commits, so it waits for a person.
 """
 
 import logging

@@ -96,7 +96,7 @@ class ServerSteps:
                 await member.database.checkpoint(_SHUTDOWN_SECONDS)
         await postmaster.stop(self._shutdown_timeouts(), on_clean=member.changed.notify)
         outcome = self._after_crash() if has_crashed else None
-        member.server.clear_away(has_crashed=has_crashed)
+        member.server.forget(has_crashed=has_crashed)
         member.observer.forget_server()
         return outcome
 
