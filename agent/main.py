@@ -19,6 +19,7 @@ from agent.host import preparation
 from agent.host.config import LocalConfig
 from agent.host.data_directory import LocalDataDirectory, StateDirectory
 from agent.host.database import LocalDatabase
+from agent.host.declared import DeclaredObjects
 from agent.host.inspection import Inspection
 from agent.host.installation import Installation
 from agent.host.network import PodNetwork
@@ -95,7 +96,10 @@ class _Process:
             LeaseBackend(KubernetesLeaseStore(api, settings.cluster), Pods(api, settings.cluster)) if api else None,
             until_bootstrapped=until_bootstrapped,
         )
-        self._reloader = Reloader(core, local, database, self._archive, checked.certificates, checked.source)
+        self._declared = DeclaredObjects(core.member, layout)
+        self._reloader = Reloader(
+            core, local, database, self._archive, checked.certificates, checked.source, self._declared
+        )
         self._inspection = Inspection(core.member, layout, database)
         self._metrics = Metrics(
             settings, layout, checked.programs, status=core.status, archive=self._archive, figures=core.figures
@@ -126,7 +130,7 @@ class _Process:
             self._archive.prepare()
             # What exists by now lives for ever, and need not be scanned by each collection.
             gc.freeze()
-            await self._agent.run(told_to_stop, self._reloader.task, self._inspection.task)
+            await self._agent.run(told_to_stop, self._reloader.task, self._inspection.task, self._declared.task)
 
     async def _close(self) -> None:
         self._metrics.close()

@@ -14,6 +14,7 @@ from agent.host import preparation
 from agent.main import run_agent
 from agent.postgres.preflight import directory_warnings, settings_without_effect
 from agent.settings.credentials import hide_credentials
+from agent.settings.declared import DECLARED, read_password
 from agent.settings.load import SettingsSource
 from agent.settings.values import write_duration, write_size
 from agent.system.log import start_logging
@@ -82,10 +83,13 @@ def check(config: Path | None, server_arguments: tuple[str, ...]) -> None:
     settings = source.load()
     if refused := preparation.check_files(settings):
         raise ConfigError(refused[0])
+    for name, role in settings.roles.items():
+        read_password(name, role)
     for sentence in source.unused_variables():
         click.echo(f"warning: {sentence}", err=True)
     given = {key: value for key, value in settings if value not in (None, "", (), {})}
     shown = {key: write_size(value) if key in _SIZES else _for_show(value) for key, value in given.items()}
+    shown |= settings.model_dump(mode="json", include=given.keys() & DECLARED, exclude_defaults=True)
     click.echo(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, width=1000), nl=False)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from agent.app import Agent
 from agent.archive.service import Archive
 from agent.host.database import LocalDatabase
+from agent.host.declared import DeclaredObjects
 from agent.host.installation import Installation
 from agent.member.config.live_settings import user_config
 from agent.postgres.conf_text import assignments
@@ -71,6 +72,7 @@ class Reloader:
         archive: Archive,
         certificates: Certificates,
         source: SettingsSource,
+        declared: DeclaredObjects,
     ) -> None:
         self._member = member = core.member
         self._config = core.config
@@ -80,6 +82,7 @@ class Reloader:
         self._archive = archive
         self._certificates = certificates
         self._source = source
+        self._declared = declared
         self._settings = member.settings
         self._turn = asyncio.Lock()
         self._contents = self._read_files()
@@ -117,6 +120,7 @@ class Reloader:
     async def reload(self) -> dict[str, list[str]]:
         """What was applied since the last time anyone asked, and what still waits."""
         await self._reload()
+        await self._declared.until_applied()
         pending = self._config.pending_restart
         applied, self._unreported = sorted(self._unreported - pending.keys()), set()
         return {"applied": applied, "pendingRestart": list(pending), "pendingAgentRestart": self._not_live()}
@@ -183,6 +187,7 @@ class Reloader:
                 self._unchecked = _UncheckedEdit(config.pg_hba, earlier.before if earlier else member.live.config)
         member.live.accept(config)
         self._archive.apply_settings(settings)
+        self._unreported |= self._declared.adopt(settings)
 
     async def _check_what_was_taken_unchecked(self) -> None:
         """A bad pg_hba is withdrawn here, and then refused like any other edit."""

@@ -10,10 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from agent.settings.credentials import hide_credentials
+from agent.settings.declared import DECLARED
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
 from agent.settings.parameters import parse_server_arguments
 from agent.settings.rules import check_together
-from agent.settings.secrets import read_secret_file
+from agent.settings.secret_file import read_secret_file
 from agent.settings.yaml_file import read_yaml
 from agent.wire.errors import ConfigError
 
@@ -96,7 +97,7 @@ class SettingsSource:
         message = _ERROR_MESSAGES.get(error["type"]) or error["msg"].removeprefix("Value error, ")
         message = message.replace("Input should be", "expected")
         message = message if len(message) < 1000 else f"{message[:200]} … {message[-200:]}"
-        if key in SECRETS or key == "parameters":
+        if key in SECRETS or key in ("parameters", *DECLARED):
             return f"{where}: {message}"
         return f"{where} is {hide_credentials(repr(error['input']))[:200]}: {message}"
 
@@ -159,6 +160,9 @@ def _read_file(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ConfigError(f"{path} is not a mapping; write one 'key: value' on each line")
     for key, value in document.items():
+        if key in DECLARED:
+            # A role or a database may be named like a setting.
+            continue
         misplaced = [name for name in value if name in _KEYS] if isinstance(value, dict) else []
         if misplaced:
             raise ConfigError(f"{repr(key)[1:-1]}.{misplaced[0]} in {path} is misplaced; move it to the top level")

@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, SecretStr
 
+from agent.settings.declared import DECLARED, DeclaredDatabases, DeclaredRoles
+from agent.settings.names import RoleName, SqlName
 from agent.settings.parameters import check_parameters
 from agent.settings.retention import parse_retention
 from agent.settings.values import RestoreTarget, parse_restore_target, parse_size, parse_timeout
@@ -61,18 +63,6 @@ def _archive_url(value: str) -> str:
     if "@" in url.netloc:
         raise ValueError("put credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, not in the URL")
     return value.rstrip("/")
-
-
-def _sql_name(value: str) -> str:
-    if not 0 < len(value.encode()) < 64 or not value.isprintable():
-        raise ValueError("expected 1 to 63 bytes with no control character")
-    return value
-
-
-def _role_name(value: str) -> str:
-    if value.startswith(("pg_", "pgpod_")) or value in ("public", "none"):
-        raise ValueError("that role name is reserved; choose one that does not begin with pg_ or pgpod_")
-    return _sql_name(value)
 
 
 def _shell_words(value: str) -> str:
@@ -129,14 +119,12 @@ Address = Annotated[str, _from_text(normal_address)]
 Listen = Annotated[str, _from_text(_listen)]
 AbsolutePath = Annotated[Path, _from_text(lambda text: Path(os.path.abspath(text)))]
 ArchiveUrl = Annotated[str, AfterValidator(_archive_url)]
-SqlName = Annotated[str, AfterValidator(_sql_name)]
-RoleName = Annotated[str, AfterValidator(_role_name)]
 Label = Annotated[
     str, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "1 to 63 letters, digits, dots, dashes or underscores")
 ]
 
 SECRETS = ("postgres_password", "app_password", "token", "replication_password", "control_plane_token")
-FILE_ONLY = ("parameters", "pg_hba")
+FILE_ONLY = ("parameters", "pg_hba", *DECLARED)
 
 
 def variable_name(key: str) -> str:
@@ -275,6 +263,10 @@ class Settings(BaseModel):
     """PostgreSQL's settings, as a mapping."""
     pg_hba: Annotated[tuple[Annotated[str, AfterValidator(_hba_line)], ...], _split("\n")] = ()
     """pg_hba lines, which come after the agent's own and before the closing rule."""
+    roles: DeclaredRoles = {}
+    """Roles that the primary [keeps as declared](#roles-and-databases)."""
+    databases: DeclaredDatabases = {}
+    """Databases that it keeps likewise, with their owners and extensions."""
 
     @property
     def uses_lease(self) -> bool:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from agent.settings.declared import check_no_membership_cycle
 from agent.settings.model import SECRETS, Settings, variable_name
 from agent.settings.parameters import OWNED_WITH_TLS
 from agent.settings.secrets import Secrets
@@ -35,6 +36,7 @@ def check_together(settings: Settings) -> None:
     _check_archive(settings, settings.pgdata)
     _check_wal_dir(settings, settings.pgdata)
     _check_ports(settings)
+    _check_declared(settings)
     if settings.app_user == settings.postgres_user:
         raise ConfigError(f"PGPOD_APP_USER is {settings.app_user!r}, the superuser; choose another name")
     if settings.app_user and (settings.app_db or settings.app_user) in ("postgres", "template0", "template1"):
@@ -54,6 +56,23 @@ def _check_secrets(settings: Settings) -> None:
                 f"{variable_name(key)} is not set, and a cluster needs it; "
                 f"give every member the same one, or {variable_name(key)}_FILE"
             )
+
+
+def _check_declared(settings: Settings) -> None:
+    roles, app_user = settings.roles, settings.app_user
+    if settings.postgres_user in roles:
+        raise ConfigError(f"roles.{settings.postgres_user} is the superuser, which roles does not change; remove it")
+    if app_user in roles and roles[app_user].password_file and (settings.app_password or settings.app_password_file):
+        raise ConfigError(f"roles.{app_user}.password_file and PGPOD_APP_PASSWORD are for the same role; keep one")
+    if roles:
+        check_no_membership_cycle(roles)
+    for name, database in settings.databases.items():
+        if name == "template0":
+            raise ConfigError("databases.template0 is PostgreSQL's own, and must not change; remove it")
+        if name in ("postgres", "template1") and database.owner not in (None, settings.postgres_user):
+            raise ConfigError(f"databases.{name}.owner would give away a database of PostgreSQL's own; remove it")
+        if app_user and name == (settings.app_db or app_user) and database.owner not in (None, app_user):
+            raise ConfigError(f"databases.{name}.owner is not PGPOD_APP_USER, which owns that database; remove it")
 
 
 def _check_cluster(settings: Settings) -> None:

@@ -7,26 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.settings.model import SECRETS, Settings, variable_name
+from agent.settings.secret_file import read_secret_file
 from agent.wire.errors import ConfigError
 
 # The kubelet hands a changed Secret to each pod at another moment, up to two minutes apart.
 _ROTATION_SECONDS = 600
-_LONGEST_SECRET = 16 << 10
-
-
-def read_secret_file(variable: str, path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            value = file.read(_LONGEST_SECRET).rstrip("\r\n")
-    except OSError as error:
-        raise ConfigError(
-            f"{variable} is {str(path)!r}, which cannot be read ({error.strerror}); check the path and its mode"
-        ) from None
-    except UnicodeError:
-        raise ConfigError(f"{variable} is {str(path)!r}, which is not text; save it as UTF-8") from None
-    if not value:
-        raise ConfigError(f"{variable} is {str(path)!r}, which is empty; write the secret into it")
-    return value
 
 
 class Secrets:

@@ -19,6 +19,7 @@ class WarningCode(StrEnum):
     CONFIGURATION_MISSING = "configuration_missing"
     DELAYED_CANDIDATE = "delayed_candidate"
     INACTIVE_SLOT = "inactive_slot"
+    NOT_AS_DECLARED = "not_as_declared"
     PARAMETER_OVERRIDDEN = "parameter_overridden"
     SUBSCRIPTION_DISABLED = "subscription_disabled"
     TABLESPACE_MISSING = "tablespace_missing"

@@ -1,0 +1,21 @@
+"""The names that roles and databases may have."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+
+def check_sql_name(value: str) -> str:
+    if not 0 < len(value.encode()) < 64 or not value.isprintable():
+        raise ValueError("expected 1 to 63 bytes with no control character")
+    return value
+
+
+def check_role_name(value: str) -> str:
+    if value.startswith(("pg_", "pgpod_")) or value in ("public", "none"):
+        raise ValueError("that role name is reserved; choose one that does not begin with pg_ or pgpod_")
+    return check_sql_name(value)
+
+
+SqlName = Annotated[str, AfterValidator(check_sql_name)]
+RoleName = Annotated[str, AfterValidator(check_role_name)]
