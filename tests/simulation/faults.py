@@ -223,7 +223,7 @@ class Faults:
         return self._send(pod, "promote")
 
     def force_promote(self, pod):
-        return self._send(pod, "promote", force=True)
+        self._world.send(pod, "promote", force=True)
 
     def demote(self, pod):
         return self._send(pod, "demote", primary=self._other(pod).address)

@@ -104,7 +104,7 @@ class Invariants:
         self.opened_at[server] = self._world.now
         run = self._runs[pod.process]
         run.has_opened, run.handed_over_by = True, None
-        self._limits.note_opening()
+        self._limits.note_opening(pod)
 
     def on_acknowledgement(self, server, record, replicas):
         world, commit = self._world, Commit(record, server, self._world.now, replicas)

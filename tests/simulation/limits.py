@@ -17,6 +17,7 @@ _MOMENT_AFTER_PAUSE = 0.05
 @dataclass
 class _Force:
     request: object
+    process: object
     until: float = math.inf
     """With the Lease, the next opening. Without it, when all members next follow one primary."""
 
@@ -43,22 +44,24 @@ class Limits:
 
     def note_force(self, pod, request):
         if not pod.is_writable:
-            self._forces.append(_Force(request))
+            self._forces.append(_Force(request, pod.process))
 
     def note_refusal(self, request):
         self._forces = [force for force in self._forces if force.request is not request]
 
-    def note_opening(self):
+    def note_opening(self, pod):
         if self._world.uses_lease:
-            self._end_forces()
+            self._end_forces(pod.process)
 
     def note_commit(self):
         if self._is_forced() and not self._world.uses_lease and self._world.is_whole():
             self._end_forces()
 
-    def _end_forces(self):
+    def _end_forces(self, opener=None):
+        now = self._world.now
         for force in self._forces:
-            force.until = min(force.until, self._world.now)
+            if force.request.answered_at <= now or not force.process.is_alive or force.process is opener:
+                force.until = min(force.until, now)
 
     def _is_forced(self, moment=None):
         return any(force.until >= (self._world.now if moment is None else moment) for force in self._forces)

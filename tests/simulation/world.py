@@ -213,7 +213,7 @@ class World:
 
     def is_whole(self, pods=None):
         """One primary acknowledges commits, and all the others, or all of `pods`, stream and have replayed one."""
-        if len(self.writers) != 1:
+        if sum(not pod.server.is_halted for pod in self.writers) != 1:
             return False
         server, last = self.primary.server, self.invariants.last_commit
         if not last or last.server is not server or self.now - last.at > 3:
