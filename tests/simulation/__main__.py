@@ -7,6 +7,8 @@ import sys
 from collections import Counter
 from contextlib import ExitStack
 
+from tests.simulation import sabotage
+
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
@@ -16,10 +18,15 @@ def main():
     parser.add_argument("--trace", action="store_true", help="print the trace of every seed")
     parser.add_argument("--brief", action="store_true", help="print no trace")
     parser.add_argument("--digests", action="store_true", help="print a digest of each trace, and of its role events")
+    parser.add_argument("--stats", action="store_true", help="print how many seeds had each fault, check and excuse")
+    parser.add_argument("--most-failures", type=int, metavar="N", help="stop at the Nth")
+    parser.add_argument("--sabotage", choices=sabotage.SABOTAGES, metavar="RULE", help="switch that safety rule off")
     options = parser.parse_args()
     # The order of a set of strings depends on it, and the agent has such sets.
     if os.environ.get("PYTHONHASHSEED") != "0":
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
+    if options.sabotage:
+        sabotage.apply(options.sabotage)
     sys.exit(0 if simulate(options) else 1)
 
 
@@ -35,9 +42,10 @@ def outcomes(options):
 
 
 def simulate(options):
-    failures, cpu, simulated = Counter(), 0, 0
-    for outcome in outcomes(options):
+    failures, seeds_with, cpu, simulated = Counter(), Counter(), 0, 0
+    for count, outcome in enumerate(outcomes(options), 1):  # noqa: B007
         cpu, simulated = cpu + outcome.cpu_seconds, simulated + outcome.simulated_seconds
+        seeds_with.update(outcome.counts.keys())
         if options.trace or (outcome.failure and not failures and not options.brief):
             print(outcome.trace)
         if options.digests:
@@ -45,8 +53,12 @@ def simulate(options):
         if outcome.failure:
             print(f"seed {outcome.seed} FAILED: {outcome.failure}", flush=True)
             failures[outcome.invariant] += 1
-    each = f"{cpu / options.seeds:.2f} CPU s for {simulated / options.seeds:.0f} simulated s"
-    print(f"{options.seeds} seeds, {failures.total()} failed; each took {each}")
+            if failures.total() == options.most_failures:
+                break
+    for (group, what), number in sorted(seeds_with.items()) if options.stats else ():
+        print(f"{number:6} {group}: {what}")
+    each = f"{cpu / count:.2f} CPU s for {simulated / count:.0f} simulated s"
+    print(f"{count} seeds, {failures.total()} failed; each took {each}")
     for invariant, count in failures.most_common():
         print(f"{count:6} {invariant}")
     if failures:

@@ -69,6 +69,10 @@ class Faults:
         pod.freeze_postgres()
         return partial(pod.freeze_postgres, False)
 
+    def freeze_postmaster(self, pod):
+        pod.freeze_postmaster()
+        return partial(pod.freeze_postmaster, False)
+
     def pause_pod(self, pod):
         pod.pause()
         return partial(pod.pause, False)
@@ -130,11 +134,17 @@ class Faults:
     def cut_replication(self, pod):
         return self._set(self._around(pod, self._hosts_beside(pod)[:-1]), is_postgres_cut=True)
 
-    def cut_one_link(self, pod):
-        return self._set(self._around(pod, [self._other(pod).host]), is_api_cut=True, is_postgres_cut=True)
+    def cut_one_link(self, pod, other=None):
+        return self._set(self._around(pod, [(other or self._other(pod)).host]), is_api_cut=True, is_postgres_cut=True)
+
+    def cut_from_store_and_some(self, pod):
+        return self._set(self._around(pod, [STORE, self._other(pod).host]), is_api_cut=True, is_postgres_cut=True)
+
+    def lose_replies_of_store(self, pod):
+        return self._set([(pod.host, STORE)], loses_replies=True)
 
     def lose_replies(self, pod):
-        hosts = self._chance.choice(([STORE], [self._other(pod).host], self._hosts_beside(pod)))
+        hosts = self._chance.choice(([self._other(pod).host], self._hosts_beside(pod)))
         return self._set([(pod.host, host) for host in hosts], loses_replies=True)
 
     def disturb_calls(self, pod):
@@ -144,10 +154,10 @@ class Faults:
         delay = self._chance.choice((0.2, 1))
         return self._set(self._around(pod, self._hosts_beside(pod)), stream_delay=delay, watch_delay=3 * delay)
 
-    def disturb_next_call(self, _):
+    def disturb_next_call(self, _, what=None):
         """One of those that a change of roles hangs on."""
-        what = self._chance.choice(("lease write", "lease read", "/peer/v1/take-over", "/peer/v1/pledge"))
-        delay = self._chance.uniform(0.5, 1.2 * self._world.shape.lease_duration)
+        what = what or self._chance.choice(("lease write", "lease read", "/peer/v1/take-over", "/peer/v1/pledge"))
+        delay = self._chance.uniform(0.5, 12)
         fate = self._chance.choice((Fate(0, NEVER), Fate(delay), Fate(0, delay), Fate(repeat_after=delay)))
         self._world.intercept(what, fate, when=lambda message: what != "lease write" or not message.body.is_renewal)
 
@@ -215,8 +225,8 @@ class Faults:
         send(wait="0")
         return send
 
-    def switchover(self, pod):
-        named = {"candidate": self._other(pod).name} if self._chance.random() < 0.4 else {}
+    def switchover(self, pod, candidate=None):
+        named = {"candidate": (candidate or self._other(pod)).name} if candidate or self._chance.random() < 0.4 else {}
         return self._send(pod, "switchover", **named)
 
     def promote(self, pod):
@@ -250,51 +260,21 @@ def remove_namesake(world, pod, twin):
 
 
 CONDITIONS = {
-    "slow_replay": 3,
-    "hold_replay": 3,
-    "delay_streams": 3,
-    "cut_replication": 5,
-    "cut_one_link": 4,
-    "cut_from_store": 6,
-    "stop_store": 3,
-    "cut_one_way": 4,
-    "lose_replies": 3,
-    "disturb_calls": 4,
-    "disturb_next_call": 6,
-    "stall_disk": 1,
-    "make_read_only": 1,
-}
+    "slow_replay": 3, "hold_replay": 3, "delay_streams": 3, "cut_replication": 5, "cut_one_link": 4,
+    "cut_from_store": 6, "stop_store": 3, "cut_one_way": 4, "lose_replies": 2, "lose_replies_of_store": 2,
+    "disturb_calls": 4, "disturb_next_call": 6, "stall_disk": 2, "make_read_only": 2,
+}  # fmt: skip
 """What changes no role by itself, and makes the next change harder. The numbers are weights."""
 UPSETS = {
-    "kill": 9,
-    "cut_power": 6,
-    "terminate": 6,
-    "stop_everything": 2,
-    "crash_postgres": 3,
-    "break_postgres": 2,
-    "freeze_agent": 5,
-    "freeze_postgres": 2,
-    "pause_pod": 3,
-    "isolate": 9,
-    "split": 7,
-    "blank_volume": 3,
-    "old_volume": 5,
-    "namesake": 4,
-    "switchover": 16,
-    "demote": 4,
-    "fence": 4,
-}
+    "kill": 9, "cut_power": 6, "terminate": 6, "stop_everything": 3, "crash_postgres": 3, "break_postgres": 2,
+    "freeze_agent": 5, "freeze_postgres": 2, "freeze_postmaster": 2, "pause_pod": 3, "isolate": 9, "split": 7,
+    "blank_volume": 3, "old_volume": 5, "namesake": 4, "switchover": 10, "demote": 4, "fence": 5,
+}  # fmt: skip
 """What costs a primary its role."""
 OTHERS = {
-    "promote": 10,
-    "force_promote": 3,
-    "restart": 3,
-    "reinit": 3,
-    "read_status": 2,
-    "delete_lease": 2,
-    "restore_store": 2,
-    "restart_agent": 8,
-}
+    "promote": 10, "force_promote": 3, "restart": 3, "reinit": 3, "read_status": 2, "delete_lease": 3,
+    "restore_store": 3, "restart_agent": 8,
+}  # fmt: skip
 NEEDS_LEASE = ("delete_lease", "restore_store", "namesake")
 """Without the Lease the manual promises nothing of a namesake."""
-NEEDS_CONTROL_PLANE = ("cut_from_store", "stop_store")
+NEEDS_CONTROL_PLANE = ("cut_from_store", "lose_replies_of_store", "stop_store")

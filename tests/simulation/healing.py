@@ -48,6 +48,7 @@ class _Person:
                 world.tell(f"what {pod} has set aside is moved away")
                 pod.volume.set_aside.clear()
             elif "`pgpod reinit`" in reason and world.primary:
+                world.count("excuse", "healing needs reinit")
                 world.send(pod, "reinit")
             elif "demote one of the two" in reason and pod is not self._by_wal()[0]:
                 world.send(pod, "demote", primary=self._by_wal()[0].address)
@@ -78,4 +79,5 @@ class _Person:
         # With every member back and nothing lost, needing force is a stall.
         if self._rounds_advised_to_force >= _ROUNDS_BEFORE_FORCE and world.limits.may_need_force:
             self._rounds_advised_to_force = 0
+            world.count("excuse", "healing needs force")
             world.call(self._by_wal()[0], "promote", force=True)

@@ -182,7 +182,8 @@ class FakePostmaster:
     def _reap(self):
         self._stirred.set()
         if server := self.process:
-            state = server.is_alive, server.is_alive and server.is_frozen and not server.is_stopping
+            is_frozen = server.is_frozen or server.is_postmaster_frozen
+            state = server.is_alive, server.is_alive and is_frozen and not server.is_stopping
             if state != (self.is_alive, self.is_frozen):
                 self.is_alive, self.is_frozen = state
                 self.changed.notify()
@@ -193,7 +194,7 @@ class FakePostmaster:
 
     async def request_promotion(self):
         server = self.process
-        await self._process.on_disk(lambda: server.later(0.001, server.promote), writes=True)
+        await self._process.on_disk(lambda: server.signal(0.001, server.promote), writes=True)
         self._pod.world.happened("promotion", self._pod)
 
     def wake_replay(self):
@@ -258,7 +259,7 @@ class FakePostmaster:
             self.process.end("crashed, since its WAL receiver was killed")
 
     def is_process_stopped(self, pid):
-        return self.is_frozen
+        return self.is_alive and self.process.is_frozen
 
     def recovery_work(self):
         is_working = self.is_alive and not self.process.is_frozen and not self._process.volume.is_stalled

@@ -145,7 +145,7 @@ class FakeProvisioner:
         network = self._world.network
         for endpoint in source.endpoints:
             pod = network.resolve(endpoint)
-            if not network.reaches_postgres(self._pod, pod) or (pod.server and pod.server.is_halted):
+            if not network.reaches_postgres(self._pod, pod) or (pod.server and pod.server.hangs_new_connections):
                 await asyncio.sleep(_CONNECT_SECONDS)
             elif pod.server and pod.server.is_ready:
                 return pod.server

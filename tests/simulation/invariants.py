@@ -34,6 +34,7 @@ class Commit:
 class Promise:
     """Not to contend for the Lease, nor to vote for a contender."""
 
+    process: object
     asked_at: float
     until: float
 
@@ -43,12 +44,15 @@ class _Run:
     """What has passed between one run of an agent and the world."""
 
     permitted_until: float = 0
+    renewed_at: float = 0
+    record: dict | None = None
     recorded_members: frozenset | None = None
     confirmed_at: dict = field(default_factory=dict)
     heard_from: set = field(default_factory=set)
     has_opened: bool = False
     was_told_to_lead: bool = False
-    handed_over_by: object = None
+    handover: tuple | None = None
+    """The ID of one that was offered to it, and the last record of the primary that offered it."""
 
 
 class Invariants:
@@ -71,6 +75,9 @@ class Invariants:
     def _fail(self, invariant, words):
         self._world.fail(invariant, words)
 
+    def _note_check(self, words):
+        self._world.count("check", words)
+
     # PostgreSQL
 
     def on_launch(self, pod):
@@ -82,6 +89,7 @@ class Invariants:
             self._fail("whole data", f"{pod} starts PostgreSQL, although {pod.volume.data.damage}")
 
     def on_new_timeline(self, server):
+        self._note_check("no timeline number twice: a promotion")
         earlier = self._timelines.setdefault((server.data.system_id, server.timeline), server)
         if earlier is not server and not self._limits.excuses_reused_timeline(earlier):
             words = f"{server.pod} begins timeline {server.timeline}, as {earlier.pod} did before"
@@ -96,14 +104,18 @@ class Invariants:
             if not self._limits.excuses_second_cluster(self._system_id):
                 self._fail("one system ID", f"{pod} opens cluster {data.system_id} after cluster {self._system_id}")
             self.commits.clear()
+        if self._last_opened and self._last_opened.pod is not pod:
+            old_agent = "runs" if self._last_opened.pod.process else "is gone"
+            self._note_check(f"one writer: another opens, and the last primary's agent {old_agent}")
         self._check_permission(server)
         self._check_asked_first(server)
+        self._check_handover(server)
         self.check_nothing_is_lost(server)
         self.check_data_is_whole(pod)
         self._system_id, self._last_opened = data.system_id, server
         self.opened_at[server] = self._world.now
         run = self._runs[pod.process]
-        run.has_opened, run.handed_over_by = True, None
+        run.has_opened, run.handover = True, None
         self._limits.note_opening(pod)
 
     def on_acknowledgement(self, server, record, replicas):
@@ -113,10 +125,11 @@ class Invariants:
         self._check_permission(server)
         wanted = min(pod.settings.synchronous_replicas for pod in world.pods.values())
         copies = len({pod.name for pod in record.received_by})
-        if copies < max(wanted, replicas) and not self._limits.excuses_unreplicated_commit(commit):
+        if copies < max(wanted, replicas):
             self._fail("commits are replicated", f"{commit} has reached {copies} replicas, not {max(wanted, replicas)}")
         self.commits.append(commit)
         self.last_commit = commit
+        self._check_record(server.pod.process)
         self._limits.note_commit()
 
     def _check_permission(self, server):
@@ -124,6 +137,8 @@ class Invariants:
         if not world.uses_lease or self._limits.has_just_been_paused(server):
             return
         permitted_until, deadline = self._runs[pod.process].permitted_until, pod.process.host.watchdog.deadline
+        if world.now > self._runs[pod.process].renewed_at + world.shape.lease_duration:
+            self._note_check("writable implies permitted: by promises alone")
         if world.now > permitted_until:
             self._fail("writable implies permitted", f"{pod} is writable with neither the Lease nor all promises")
         elif deadline is None or deadline > max(permitted_until, world.now + 0.05):
@@ -136,6 +151,7 @@ class Invariants:
             self._fail("writable implies permitted", f"{pod} opens, although the intent on its disk is {intent}")
         if world.uses_lease or run.has_opened or run.was_told_to_lead:
             return
+        self._note_check("writable implies permitted: a former primary opens without the Lease")
         if world.shape.control_plane == "operator":
             if not pod.process.was_named:
                 self._fail("writable implies permitted", f"{pod} opens, although the operator has not named it")
@@ -144,13 +160,20 @@ class Invariants:
         if unheard := {member["name"] for member in known if member["isCandidate"]} - run.heard_from:
             self._fail("writable implies permitted", f"{pod} opens with no answer from {sorted(unheard)}")
 
+    def _check_handover(self, server):
+        handover = self._runs[server.pod.process].handover
+        if handover and server.is_promoting and server.pod.intent.get("tookOver") == handover[0]:
+            self._note_check("planned changes lose nothing: a handover")
+            if not server.data.has(handover[1]):
+                self._fail("planned changes lose nothing", f"{server.pod} lacks its predecessor's last record")
+
     def check_nothing_is_lost(self, server):
+        last = self.last_commit
+        if last and last.server is not server and any(not data.has(last.record) for data in self._limits.copies()):
+            self._note_check(f"no loss: a member lacks the last {'' if last.replicas else 'a'}synchronous commit")
         lost = [commit for commit in self.commits if not server.data.has(commit.record)]
-        predecessor = self._runs[server.pod.process].handed_over_by if server.is_promoting else None
         for commit in lost:
-            if predecessor and predecessor.has(commit.record) and server not in self.opened_at:
-                self._fail("planned changes lose nothing", f"{server.pod} was handed the role, and lacks {commit}")
-            elif excuse := self._limits.excuse_for_loss(commit, server):
+            if excuse := self._limits.excuse_for_loss(commit, server):
                 self.commits.remove(commit)
                 if commit is lost[-1]:
                     self._world.tell(f"{server.pod} lacks {len(lost)} commits, within a stated limit: {excuse}")
@@ -161,7 +184,7 @@ class Invariants:
                 self._fail("loss is within the bound", f"{server.pod} lacks {commit}, which ends at {end}")
 
     def check_data_is_whole(self, pod):
-        if (damage := pod.volume.data.damage) and not self._limits.excuses_damage():
+        if damage := pod.volume.data.damage:
             self._fail("whole data", f"{pod} serves, although {damage}")
 
     # The data directory
@@ -175,6 +198,7 @@ class Invariants:
             self._fail("data is never destroyed", f"{pod} moves new data over its old")
 
     def on_rewind(self, pod):
+        self._note_check("data is never destroyed: a rewind")
         if pod.volume.data.wal[-1] not in pod.volume.saved_wal:
             self._fail("data is never destroyed", f"{pod} rewinds WAL that it has not saved")
 
@@ -188,7 +212,7 @@ class Invariants:
     # The Lease
 
     def on_lease_write_sent(self, process, write):
-        if write.holder and not self._runs[process].handed_over_by:
+        if write.holder and not self._runs[process].handover:
             self._check_promise(process.pod, "contends for the Lease")
 
     def on_lease_write(self, process, before, lease):
@@ -197,6 +221,8 @@ class Invariants:
         self._lease_written_at = world.now
         self._limits.note_record(process, record)
         if lease.holder:
+            run.renewed_at, run.record = world.now, record
+            self._check_record(process)
             run.recorded_members = frozenset(record["members"]) - {process.pod.name}
             # With no other member on record, nobody may take over, and nobody has to promise not to.
             run.permitted_until = world.now + lease.duration if run.recorded_members else math.inf
@@ -205,15 +231,29 @@ class Invariants:
             if process.is_alive and process.pod.is_writable:
                 self._fail("writable implies permitted", f"{process.pod} releases the Lease while it is writable")
 
+    def _check_record(self, process):
+        """A successor relies on it that every acknowledged commit is on `synchronous` + 1 of the `members`."""
+        record, commit = self._runs[process].record, self.last_commit
+        if record and record["synchronous"] and commit and commit.server.pod.process is process:
+            holders = {commit.server.pod.name, *(pod.name for pod in commit.record.received_by)}
+            if len(holders & set(record["members"])) <= record["synchronous"]:
+                self._fail("the Lease's record is true", f"{commit} is only on {sorted(holders)}, against {record}")
+
     def _check_promise(self, pod, deed):
         promise, now = self._promises.get(pod), self._world.now
+        if promise and self._lease_written_at < promise.asked_at:
+            has_restarted = " and restarted" if promise.process is not pod.process else ""
+            self._note_check(f"a promise is kept: one that has promised{has_restarted} contends or votes")
         if promise and now < promise.until and self._lease_written_at < promise.asked_at:
             self._fail("a promise is kept", f"{pod} {deed} {promise.until - now:.1f}s before its promise runs out")
 
     def _note_promise(self, pod, message):
         seconds, holder = orjson.loads(message.body)["seconds"], self._runs[message.sender]
+        stored = self._world.store.lease
+        if stored and stored.holder and self._runs[pod.process].record == self._world.store.record:
+            self._fail("a promise is kept", f"{pod} promises not to contend for the Lease, which it has just taken")
         if holder.permitted_until and self._world.store.record.get("lockId") in (None, _lock_id(message.sender)):
-            self._promises[pod] = Promise(message.sent_at, message.sent_at + seconds / pod.clock["rate"])
+            self._promises[pod] = Promise(pod.process, message.sent_at, message.sent_at + seconds / pod.clock["rate"])
         holder.confirmed_at[pod.name] = max(message.sent_at, holder.confirmed_at.get(pod.name, 0))
         if holder.recorded_members:
             oldest = min(holder.confirmed_at.get(name, -math.inf) for name in holder.recorded_members)
@@ -234,7 +274,7 @@ class Invariants:
             if orjson.loads(request.body).get("force"):
                 self._limits.note_force(pod, request)
         elif request.path == "/peer/v1/take-over":
-            run.was_told_to_lead, run.handed_over_by = True, message.sender.volume.data.copy()
+            run.was_told_to_lead, run.handover = True, (orjson.loads(request.body)["id"], message.last_record)
         elif request.path == "/pg/reinit" and orjson.loads(request.body).get("discard"):
             self._may_discard.add(pod.name)
         elif message:
@@ -262,6 +302,7 @@ class Invariants:
             if process is pod.process and unfence.answered_at >= asked_at:
                 return
         self._fenced.add(pod)
+        self._note_check("a fence holds")
         if pod.server and pod.server.is_alive:
             self._fail("a fence holds", f"{pod} acknowledges a fence while PostgreSQL runs")
 

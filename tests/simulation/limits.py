@@ -6,6 +6,7 @@ Each excuse quotes the limit that it stands for. One limit needs no code: clocks
 
 import math
 from dataclasses import dataclass
+from functools import wraps
 
 from agent.wire.errors import OperationalError
 from tests.simulation.volume import position_of
@@ -31,9 +32,19 @@ class _OldCopy:
     until: float
 
 
+def _counted(excuse):
+    @wraps(excuse)
+    def count(limits, *arguments):
+        if granted := excuse(limits, *arguments):
+            limits.world.count("excuse", f"{excuse.__name__}: {granted}" if granted is not True else excuse.__name__)
+        return granted
+
+    return count
+
+
 class Limits:
     def __init__(self, world):
-        self._world = world
+        self.world = world
         self._forces, self._old_copies = [], []
         self._paused_at = {}
         self._recorded = {}
@@ -50,24 +61,24 @@ class Limits:
         self._forces = [force for force in self._forces if force.request is not request]
 
     def note_opening(self, pod):
-        if self._world.uses_lease:
+        if self.world.uses_lease:
             self._end_forces(pod.process)
 
     def note_commit(self):
-        if self._is_forced() and not self._world.uses_lease and self._world.is_whole():
+        if self._is_forced() and not self.world.uses_lease and self.world.is_whole():
             self._end_forces()
 
     def _end_forces(self, opener=None):
-        now = self._world.now
+        now = self.world.now
         for force in self._forces:
             if force.request.answered_at <= now or not force.process.is_alive or force.process is opener:
                 force.until = min(force.until, now)
 
     def _is_forced(self, moment=None):
-        return any(force.until >= (self._world.now if moment is None else moment) for force in self._forces)
+        return any(force.until >= (self.world.now if moment is None else moment) for force in self._forces)
 
     def note_pause(self, pod):
-        self._paused_at[pod.server] = self._world.now
+        self._paused_at[pod.server] = self.world.now
 
     def note_record(self, process, record):
         known = self._recorded.get(record["timeline"], (0, False))
@@ -75,12 +86,12 @@ class Limits:
 
     def note_lease_lost(self):
         self.has_lost_lease = True
-        record = self._world.store.record
+        record = self.world.store.record
         self._recorded = {record["timeline"]: (record["position"], record["isFinal"])} if record else {}
 
     def note_volume_replaced(self, pod, volume):
         self.has_lost_volume = True
-        self._note_old_copy(pod.name, volume.data, self._world.now)
+        self._note_old_copy(pod.name, volume.data, self.world.now)
 
     def note_namesake(self, pod, twin):
         self.has_lost_volume = True
@@ -88,10 +99,10 @@ class Limits:
 
     def note_namesake_removed(self, pod, survivor):
         self._old_copies = [copy for copy in self._old_copies if (copy.name, copy.until) != (pod.name, math.inf)]
-        self._note_old_copy(pod.name, survivor.volume.data, self._world.now)
+        self._note_old_copy(pod.name, survivor.volume.data, self.world.now)
 
     def _note_old_copy(self, name, data, until):
-        recorded = self._world.store.record.get("flushed", {}).get(name, 0)
+        recorded = self.world.store.record.get("flushed", {}).get(name, 0)
         if data and recorded <= position_of(len(data.wal)):
             self._old_copies.append(_OldCopy(name, data.copy(), until))
 
@@ -99,13 +110,15 @@ class Limits:
 
     def has_just_been_paused(self, server):
         """ "A pause of its whole machine, or of its whole pod, which stops the agent and its watchdog alike." """
-        since = self._world.now - self._paused_at.get(server, -math.inf)
+        since = self.world.now - self._paused_at.get(server, -math.inf)
         return server.pod.is_paused or since <= _MOMENT_AFTER_PAUSE
 
+    @_counted
     def excuses_second_writer(self, old, new):
         """A paused primary is judged by what it acknowledges when it wakes."""
         return self.has_just_been_paused(old) or self._is_split_by_force() or self._is_cut_off_namesake(old, new)
 
+    @_counted
     def excuses_late_commit(self, commit, successor):
         # "With asynchronous replication, writes that a primary takes just after a pause."
         is_harmless = not commit.replicas or successor.data.has(commit.record)
@@ -116,44 +129,42 @@ class Limits:
     def _is_split_by_force(self):
         # "Without the Lease (…) after a forced promotion, a primary that is cut off takes writes until it sees its
         # successor."
-        return not self._world.uses_lease and self._is_forced()
+        return not self.world.uses_lease and self._is_forced()
 
     def _is_cut_off_namesake(self, old, new):
         # "A primary that is cut off from the API server goes on beside a namesake only if it has no replica, or if its
         # replicas can reach neither of those two."
-        return old.pod.name == new.pod.name and old.pod is not new.pod and len(self._world.store.record["members"]) == 1
+        return old.pod.name == new.pod.name and old.pod is not new.pod and len(self.world.store.record["members"]) == 1
 
+    @_counted
     def excuses_reused_timeline(self, earlier):
         # "If two such promotions take one timeline number…"
-        return not self._world.uses_lease and bool(self._forces)
+        return not self.world.uses_lease and bool(self._forces)
 
+    @_counted
     def excuses_second_cluster(self, system_id):
         # "When every volume is lost". What remembers the cluster then keeps a second from being founded.
-        world = self._world
+        world = self.world
         is_remembered = any(pod.intent.get("systemId") == system_id for pod in world.pods.values())
-        return not is_remembered and not any(data.system_id == system_id for data in self._copies())
+        return not is_remembered and not any(data.system_id == system_id for data in self.copies())
 
-    def excuses_unreplicated_commit(self, commit):
-        return False
-
-    def excuses_damage(self):
-        return False
-
+    @_counted
     def excuses_exit(self, process, error):
         """An agent that cannot record its first intent says so and exits."""
         return not process.api and isinstance(error, OperationalError | OSError)
 
+    @_counted
     def excuse_for_loss(self, commit, successor):
         if self._is_forced(commit.at):
             return "whatever force overrides"
-        if not any(data.has(commit.record) for data in self._copies()) and commit.replicas:
+        if not any(data.has(commit.record) for data in self.copies()) and commit.replicas:
             return "commits of which every copy is gone"
         if commit.replicas:
             return self._excuse_by_old_copy(commit)
         return self._excuse_for_asynchronous_loss(commit, successor)
 
-    def _copies(self):
-        pods = self._world.pods.values()
+    def copies(self):
+        pods = self.world.pods.values()
         return [pod.volume.data for pod in pods if pod.volume.data and not pod.intent.get("reinit")]
 
     def _excuse_by_old_copy(self, commit):
@@ -162,17 +173,15 @@ class Limits:
         confirmers = {pod.name for pod in commit.record.received_by}
         for copy in self._old_copies:
             if copy.name in confirmers and commit.at <= copy.until and not copy.data.has(commit.record):
-                return f"{copy.name} confirmed it, and came back on a copy that the Lease does not show to be old"
+                return "a replica that confirmed it came back on a copy that the Lease does not show to be old"
         return None
 
     def _excuse_for_asynchronous_loss(self, commit, successor):
         # "With asynchronous replication, the last commits before an unplanned failover. PGPOD_FAILOVER_MAX_LAG bounds
         # only the loss that is known: the Lease records the primary's position at each renewal."
         writer = commit.server.pod
-        is_with_writer = (
-            writer.host in self._world.pods and writer.volume.data and writer.volume.data.has(commit.record)
-        )
-        if not self._world.uses_lease:
+        is_with_writer = writer.host in self.world.pods and writer.volume.data and writer.volume.data.has(commit.record)
+        if not self.world.uses_lease:
             # Nothing fails over unasked here, and "unknown lag is not zero".
             return None if is_with_writer else "the primary's volume has lost it"
         recorded, is_final = self._recorded.get(commit.record.timeline, (0, False))

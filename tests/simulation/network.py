@@ -34,6 +34,8 @@ class Message:
     """A peer's path; or "lease read", "lease write", "list", "label" or "question" for the control plane."""
     body: object = None
     sent_at: float = 0
+    last_record: object = None
+    """Of the sender's WAL, at that moment."""
 
 
 class Link:
@@ -95,15 +97,19 @@ class Network:
         """
         process, scheduler = message.sender, self._world.scheduler
         link, future = self.link(process.pod.host, message.to), process.loop.create_future()
-        message.sent_at = scheduler.now
+        message.sent_at, message.last_record = scheduler.now, process.volume.data and process.volume.data.wal[-1]
         fates = (intercept(message) for intercept in tuple(self.interceptors))
         fate = next(filter(None, fates), None) or link.fate()
         # On a connection that was kept open, the caller cannot tell that its request went nowhere.
         never_sent = link.is_api_cut and link.chance.random() < 0.7
 
         def answer(result=None, error=None):
-            if fate.reply_delay != NEVER and not link.loses_replies and not link.is_api_cut:
-                scheduler.after(link.latency() + fate.reply_delay, settle, future, result, error)
+            if fate.reply_delay != NEVER:
+                scheduler.after(link.latency() + fate.reply_delay, arrive, result, error)
+
+        def arrive(result, error):
+            if not link.loses_replies and not link.is_api_cut:
+                settle(future, result, error)
 
         if fate is not _ON_TIME:
             self._world.trace.note(process.pod.host, "[network] %s to %s: %s", message.what, message.to, fate)

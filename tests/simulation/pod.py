@@ -132,6 +132,13 @@ class Pod:
             self.server.on_change()
             self.resume()
 
+    def freeze_postmaster(self, is_frozen=True):
+        """Alone: open sessions go on committing, and WAL goes on flowing."""
+        if self.server:
+            self.server.is_postmaster_frozen = is_frozen
+            self.server.on_change()
+            self.resume()
+
     def pause(self, is_paused=True):
         """The agent, PostgreSQL and the watchdog alike. The clock goes on."""
         if self.process and is_paused != self.is_paused:

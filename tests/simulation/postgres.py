@@ -25,6 +25,7 @@ class Server:
         self.how_it_ended = None
         self.is_alive, self.is_standby = True, self.data.is_standby
         self.was_ready = self.is_stopping = self.is_frozen = self.has_refused_to_start = False
+        self.is_postmaster_frozen = False
         self.is_paused = self.has_conflict = self.has_asked_for_wal = self.is_promoting = False
         self.history = History(0)
         """The timeline that a primary writes, or that a standby recovers towards."""
@@ -51,6 +52,10 @@ class Server:
         return self.is_frozen or self.pod.is_paused
 
     @property
+    def hangs_new_connections(self):
+        return self.is_alive and (self.is_halted or self.is_postmaster_frozen)
+
+    @property
     def timeline(self):
         """The one being written, or replayed."""
         return self.data.wal[self.replayed - 1].timeline if self.is_standby else self.history.timeline
@@ -60,6 +65,13 @@ class Server:
 
     def after_io(self, delay, action, *args):
         return self.world.scheduler.after(delay, self._act, True, action, args)
+
+    def signal(self, delay, action):
+        """Through the postmaster."""
+        if self.is_postmaster_frozen:
+            self._deferred.append((False, self.signal, (delay, action)))
+        else:
+            self.later(delay, action)
 
     def _act(self, writes, action, args):
         if not self.is_alive:
@@ -138,7 +150,8 @@ class Server:
 
     def reload(self, settings):
         self._unloaded = settings
-        self.later(self.chance.uniform(0.001, 0.01) if self.chance.random() < 0.9 else self.chance.random(), self._load)
+        is_prompt = self.chance.random() < 0.9
+        self.signal(self.chance.uniform(0.001, 0.01) if is_prompt else self.chance.random(), self._load)
 
     def _load(self):
         if self._unloaded:
@@ -275,7 +288,9 @@ class Server:
         if self._retry:
             self._retry.cancel()
         self.follow_newest_timeline()
-        if self.settings.endpoints:
+        if self.is_postmaster_frozen:
+            self.signal(0, self.recover)
+        elif self.settings.endpoints:
             self.has_asked_for_wal = True
             self.receiver = Stream(self)
 
@@ -334,7 +349,8 @@ class Server:
         """A fast shutdown. Commits that wait for replicas are never acknowledged."""
         if not self.is_alive or self.is_stopping:
             return
-        self.is_stopping = True
+        # The agent sends SIGCONT along with it.
+        self.is_stopping, self.is_postmaster_frozen = True, False
         self.world.trace.note(self.pod.host, "[postgres] begins to shut down")
         if self.receiver:
             self.later(0.001, self.receiver.close_receiver)

@@ -17,7 +17,7 @@ from tests.simulation import schedule
 from tests.simulation.trace import Violation
 from tests.simulation.world import World
 
-FAMILY_SIZE = 6
+FAMILY_SIZE = 4
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Outcome:
     failure: str | None
     trace: str
     digests: tuple[str, str]
+    counts: dict
     simulated_seconds: float
     cpu_seconds: float
 
@@ -59,12 +60,13 @@ def _attempt(part, world):
 
 def _go_on(world, seed):
     world.reseed(seed)
+    world.counts.clear()
     world.tell(f"seed {seed}")
     if not world.violation:
         _attempt(schedule.go_on, world)
     violation, trace = world.violation, world.trace
     failure = (violation.invariant, str(violation)) if violation else (None, None)
-    return Outcome(seed, *failure, trace.text(), trace.digests(), world.now, time.process_time())
+    return Outcome(seed, *failure, trace.text(), trace.digests(), world.counts, world.now, time.process_time())
 
 
 def _in_fork(work, *args):

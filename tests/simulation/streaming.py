@@ -62,7 +62,7 @@ class Stream:
             return
         pod = self.world.network.resolve(self.settings.endpoints[attempt])
         server = pod and pod.server
-        if not self.world.network.reaches_postgres(self.standby.pod, pod) or (server and server.is_halted):
+        if not self.world.network.reaches_postgres(self.standby.pod, pod) or (server and server.hangs_new_connections):
             self.standby.later(_CONNECT_SECONDS, self._connect, attempt + 1)
         elif not server or not server.is_ready:
             self._connect(attempt + 1)

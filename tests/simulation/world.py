@@ -12,6 +12,7 @@ import gc
 import itertools
 import random
 import warnings
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -90,6 +91,7 @@ class World:
         self.store.pods = dict.fromkeys(shape.members, UNLABELLED)
         self.operator = Operator(self)
         self.violation = None
+        self.counts = Counter()
         self._client_chance = self.chance("clients")
         self._awaited = self._last_event = None
 
@@ -138,12 +140,17 @@ class World:
             self.trace.note("FAILED", "%s", self.violation)
             self.scheduler.stop_at = 0
 
+    def count(self, *what):
+        """For the statistics, which show what the schedules really exercise."""
+        self.counts[what] += 1
+
     def tell(self, words):
         self.trace.note("world", ">> %s", words)
 
     # What the fakes report
 
     def happened(self, event, pod):
+        self.count("event", event)
         if self._awaited and event in self._awaited[0] and self._awaited[1] in (None, pod):
             self.scheduler.stop_at = min(self.scheduler.stop_at, self.scheduler.steps + self._awaited[2])
             self._awaited, self._last_event = None, (event, pod)
@@ -168,6 +175,13 @@ class World:
             if self._client_chance.random() < 0.03:
                 server.after_io(0.01, lambda: server.is_writable and server.checkpoint())
             server.later(self._client_chance.expovariate(1 / _SECONDS_BETWEEN_COMMITS), self._write, server)
+
+    def write_burst(self, seconds):
+        """Commits in quick succession, on whoever is writable."""
+        for _ in range(8):
+            self.scheduler.after(
+                seconds * self._client_chance.random(), lambda: [pod.server.commit() for pod in self.writers]
+            )
 
     # Letting time pass
 
