@@ -21,7 +21,10 @@ def main():
     parser.add_argument("--stats", action="store_true", help="print how many seeds had each fault, check and excuse")
     parser.add_argument("--most-failures", type=int, metavar="N", help="stop at the Nth")
     parser.add_argument("--sabotage", choices=sabotage.SABOTAGES, metavar="RULE", help="switch that safety rule off")
+    parser.add_argument("--find-catches", nargs="*", metavar="RULE", help="pin seeds that catch these, or all")
     options = parser.parse_args()
+    if options.find_catches is not None:
+        sys.exit(0 if sabotage.find_catches(options.find_catches or list(sabotage.SABOTAGES), options.jobs) else 1)
     # The order of a set of strings depends on it, and the agent has such sets.
     if os.environ.get("PYTHONHASHSEED") != "0":
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
@@ -31,9 +34,11 @@ def main():
 
 
 def outcomes(options):
-    from tests.simulation.seeds import families, run_family
+    from tests.simulation.seeds import families, run_family, shape_of
 
     work = families(range(options.seed, options.seed + options.seeds))
+    if options.sabotage and options.seeds > 1:
+        work = [family for family in work if sabotage.SABOTAGES[options.sabotage].matters_in(shape_of(family))]
     with ExitStack() as stack:
         jobs = min(options.jobs, len(work))
         each = stack.enter_context(multiprocessing.get_context("fork").Pool(jobs)).imap if jobs > 1 else map
@@ -50,7 +55,7 @@ def simulate(options):
             print(outcome.trace)
         if options.digests:
             print(f"seed {outcome.seed}: trace {outcome.digests[0]} roles {outcome.digests[1]}")
-        if outcome.failure:
+        if outcome.failure and (not options.sabotage or sabotage.counts_as_catch(outcome.invariant)):
             print(f"seed {outcome.seed} FAILED: {outcome.failure}", flush=True)
             failures[outcome.invariant] += 1
             if failures.total() == options.most_failures:

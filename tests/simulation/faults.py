@@ -188,6 +188,11 @@ class Faults:
         pod.stall_disk()
         return partial(pod.stall_disk, False)
 
+    def slow_disk(self, pod):
+        volume = pod.volume
+        volume.seconds_per_change = self._chance.choice((0.05, 0.5))
+        return lambda: setattr(volume, "seconds_per_change", 0)
+
     def blank_volume(self, pod):
         return self._replace_volume(pod, self._world.blank_volume())
 
@@ -262,7 +267,7 @@ def remove_namesake(world, pod, twin):
 CONDITIONS = {
     "slow_replay": 3, "hold_replay": 3, "delay_streams": 3, "cut_replication": 5, "cut_one_link": 4,
     "cut_from_store": 6, "stop_store": 3, "cut_one_way": 4, "lose_replies": 2, "lose_replies_of_store": 2,
-    "disturb_calls": 4, "disturb_next_call": 6, "stall_disk": 2, "make_read_only": 2,
+    "disturb_calls": 4, "disturb_next_call": 6, "stall_disk": 2, "slow_disk": 3, "make_read_only": 2,
 }  # fmt: skip
 """What changes no role by itself, and makes the next change harder. The numbers are weights."""
 UPSETS = {

@@ -269,7 +269,7 @@ class Process:
             settle(finished)
 
         if writes:
-            self.after_disk(run)
+            self.world.scheduler.after(self.volume.seconds_per_change, self.after_disk, run)
         else:
             self.loop.call_later(0.0003, run)
         try:

@@ -4,56 +4,116 @@ The agent's source is edited as it is imported, so this must come before any imp
 seeds that catch each; `python -m tests.simulation --find-catches` finds them anew.
 """
 
+import json
+import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.machinery import PathFinder, SourceFileLoader
+from pathlib import Path
+
+from tests.simulation.command import simulate
+
+CATCHES = Path(__file__).with_name("sabotage.json")
+_SEEDS_SEARCHED = 1000
+_NO_CATCH = ("the cluster", "a healthy quorum", "the simulator", "no internal error")
+"""A stall or a crash would not show that the rule keeps anything safe."""
 
 
 @dataclass(frozen=True)
-class Edit:
+class Sabotage:
     module: str
     old: str
     new: str
+    matters_in: Callable = lambda shape: True
+    """The search skips other shapes of cluster."""
+
+
+def _lease(shape):
+    return shape.control_plane == "kubernetes"
+
+
+def _synchronous(shape):
+    return shape.synchronous > 0
+
+
+def _quorum(shape):
+    return _lease(shape) and 0 < shape.synchronous < len(shape.members) - 1
 
 
 SABOTAGES = {
-    "promise-forgotten-at-restart": [
-        Edit("cluster.promises", "[Promise(self._started_at + lease_duration)] if lease_duration else []", "[]")
-    ],
-    "promise-not-kept": [Edit("cluster.answers", "cluster.promises.give(request)", "pass")],
-    "lost-lease-reply": [Edit("control.lease", "self.seen.version in self._unanswered", "False")],
-    "namesake": [Edit("control.lease", "seen.record.lock_id != self._lock_id", "False")],
-    "no-watchdog": [Edit("member.loop", "if could_write and", "if False and")],
-    "no-quorum": [Edit("cluster.choose", "if len(names) < needed:", "if False:")],
-    "lost-wal": [Edit("cluster.wal_evidence", "if furthest <= end_of(me):", "if True:")],
-    "timeline-reservation": [Edit("cluster.choose", "max(reserved_in_lease, *reserved, ", "max(0, ")],
-    "older-timeline-name": [Edit("member.state", "if is_unproven else", "if False else")],
-    "handover-replay": [Edit("cluster.answers", " and sample.replayed >= request.report.position", "")],
-    "failsafe-any": [
-        Edit("cluster.tenure", "if refusals := [", "if len(replies) == len(refusals := ["),
-        Edit(
-            "cluster.tenure", "isinstance(reply, BaseException)]:", "isinstance(reply, BaseException)]) and refusals:"
-        ),
-    ],
-    "max-lag": [Edit("cluster.choose", "if is_behind:", "if False:")],
-    "silent-candidates": [
-        Edit("cluster.opening", "    if silent:\n        return (", "    if False:\n        return (")
-    ],
-    "found-twice": [
-        Edit(
-            "cluster.opening",
-            "    for other in answers:\n        if other.holding is not",
-            "    return None\n    for other in answers:\n        if other.holding is not",
-        )
-    ],
-    "fence-not-durable": [Edit("cluster.commands", 'await self._record("PostgreSQL is down")', "pass")],
-    "final-position": [Edit("member.observer", "return end == self._end_of_wal", "return True")],
-    "revoked": [Edit("cluster.answers", "if request.id in intent.revoked:", "if False:")],
-    "unheard-replicas": [
-        Edit("cluster.wal_evidence", "return unheard if len(unheard) >= synchronous else []", "return []")
-    ],
-    "owes-promotion": [Edit("member.loop", "is_short_of_its_timeline or ", "")],
+    "promise-outlives-restart": Sabotage(
+        "rules.votes", "(Promise(now + lease_duration),)", "()", lambda shape: _lease(shape) and len(shape.members) > 2
+    ),
+    "promise-is-kept": Sabotage("rules.votes", "[now + request.seconds, ", "[now, ", _lease),
+    "lost-reply-to-lease-write": Sabotage("rules.votes", " or (lease and lease.may_become_mine)", "", _lease),
+    "namesake": Sabotage("rules.lease", "observed.record.lock_id != lock_id", "False", _lease),
+    "lease-is-waited-out": Sabotage(
+        "rules.lease", "since + observed.duration,", "since + observed.duration / 2,", _lease
+    ),
+    "every-member-promises": Sabotage(
+        "rules.lease", "return {*record.members, *maybe_recorded} - {name}", "return set()", _lease
+    ),
+    "release-after-shutdown": Sabotage("rules.lease", "    if runs_as_primary:", "    if False:", _lease),
+    "watchdog": Sabotage("member.permit", "if is_needed and self.timings else None", "if False else None", _lease),
+    "quorum": Sabotage("rules.successor", "if len(names) < needed:", "if False:", _quorum),
+    "member-dropped-last": Sabotage("rules.quorum", "if caught_up >= synchronous:", "if True:", _quorum),
+    "maximum-lag": Sabotage(
+        "rules.successor", "if is_behind:", "if False:", lambda shape: _lease(shape) and not shape.synchronous
+    ),
+    "silent-member-may-lead": Sabotage(
+        "rules.successor",
+        "if terms.uses_lease or claimed or not has_last_primary:",
+        "if False:",
+        lambda s: not _lease(s),
+    ),
+    "lost-wal": Sabotage("rules.wal", "if furthest <= end_of(me):", "if True:"),
+    "unheard-replicas": Sabotage("rules.wal", "unheard if len(unheard) >= synchronous else []", "[]", _synchronous),
+    "timeline-reservation": Sabotage(
+        "rules.successor", "max(reserved_in_lease, *reserved, ", "max(0, ", lambda shape: len(shape.members) > 2
+    ),
+    "older-timeline-name": Sabotage(
+        "rules.replication", "source.is_synchronous and own_timeline < source.timeline", "False", _synchronous
+    ),
+    "handover-replay": Sabotage("rules.handover", "return replayed >= request.report.position", "return True"),
+    "former-primary-asks": Sabotage(
+        "rules.startup",
+        "unreachable = {} if force else",
+        "unreachable = {} if True else",
+        lambda shape: shape.control_plane == "none",
+    ),
+    "initdb-asks": Sabotage(
+        "rules.startup",
+        '    if unreachable:\n        return f"initdb',
+        '    if False:\n        return f"initdb',
+        lambda shape: shape.control_plane == "none",
+    ),
+    "fence": Sabotage("rules.intent", " and not self.is_fenced", ""),
 }
+
+
+def find_catches(names, jobs):
+    """Whether each was caught, by a seed that passes with the rule in place."""
+    catches = {name: seeds for name, seeds in json.loads(CATCHES.read_text()).items() if name in SABOTAGES}
+    for name in names:
+        search = "--seed", 0, "--seeds", _SEEDS_SEARCHED, "--jobs", jobs, "--most-failures", 1
+        failures = failures_in(simulate("--sabotage", name, "--brief", *search))
+        catches[name] = [seed for seed in failures if simulate("--seed", seed).returncode == 0]
+        print(
+            f"{name}: {'; '.join(f'seed {seed}, {failures[seed]}' for seed in catches[name]) or 'NOT CAUGHT'}",
+            flush=True,
+        )
+        CATCHES.write_text(json.dumps(catches, sort_keys=True).replace("], ", "],\n ") + "\n")
+    return all(catches[name] for name in names)
+
+
+def failures_in(finished):
+    assert not finished.stderr, finished.stderr
+    return {int(seed): words for seed, words in re.findall(r"(?m)^seed (\d+) FAILED: (.*)", finished.stdout)}
+
+
+def counts_as_catch(invariant):
+    return not invariant.startswith(_NO_CATCH)
 
 
 def apply(name):
@@ -62,25 +122,20 @@ def apply(name):
 
 
 class _Finder:
-    def __init__(self, edits):
-        self._edits = edits
+    def __init__(self, sabotage):
+        self._sabotage = sabotage
 
     def find_spec(self, name, path, target=None):
-        if not (edits := [edit for edit in self._edits if f"agent.{edit.module}" == name]):
+        if name != f"agent.{self._sabotage.module}":
             return None
         spec = PathFinder.find_spec(name, path)
-        spec.loader = _Loader(name, spec.origin, edits)
+        spec.loader = _Loader(name, spec.origin)
+        spec.loader.sabotage = self._sabotage
         return spec
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name, path, edits):
-        super().__init__(name, path)
-        self._edits = edits
-
     def get_code(self, name):
-        source = self.get_source(name)
-        for edit in self._edits:
-            assert source.count(edit.old) == 1, f"{self.path} does not have {edit.old!r} once; update sabotage.py"
-            source = source.replace(edit.old, edit.new)
-        return compile(source, self.path, "exec")
+        source, sabotage = self.get_source(name), self.sabotage
+        assert source.count(sabotage.old) == 1, f"{self.path} does not have {sabotage.old!r} once; update sabotage.py"
+        return compile(source.replace(sabotage.old, sabotage.new), self.path, "exec")

@@ -37,9 +37,17 @@ def families(seeds):
     return [list(family) for _, family in itertools.groupby(seeds, lambda seed: seed // FAMILY_SIZE)]
 
 
+def _name_of(seeds):
+    return f"family {seeds[0] // FAMILY_SIZE}"
+
+
+def shape_of(seeds):
+    return schedule.draw_shape(random.Random(_name_of(seeds)))
+
+
 def run_family(seeds):
-    name, began = f"family {seeds[0] // FAMILY_SIZE}", time.process_time()
-    with World(schedule.draw_shape(random.Random(name)), name) as world:
+    began = time.process_time()
+    with World(shape_of(seeds), _name_of(seeds)) as world:
         _attempt(schedule.begin, world)
         shared_cost = (time.process_time() - began) / len(seeds)
         outcomes = [_in_fork(_go_on, world, seed) for seed in seeds]

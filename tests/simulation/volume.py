@@ -135,6 +135,8 @@ class Volume:
         """The last record of each stretch of WAL that was saved before a rewind."""
         self.state_files = {}
         self.is_read_only = self.is_stalled = False
+        self.seconds_per_change = 0
+        """More, for each change that the agent makes to the data directory."""
 
     def read_json(self, name):
         stored = self.state_files.get(name)
