@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from agent.api.dispatch import Dispatcher
 from agent.api.handlers import Api, Metrics
 from agent.cluster.control.lease import LeaseControlPlane
 from agent.cluster.control.lease_holder import LeaseHolder
@@ -20,12 +21,14 @@ from agent.cluster.controller import RoleController
 from agent.cluster.failover import Failover
 from agent.cluster.ledger import Ledger
 from agent.cluster.operations.commands import Commands, Reload
+from agent.cluster.operations.directory import OperationDirectory
 from agent.cluster.operations.local import LocalOperations
 from agent.cluster.operations.promote import Promote
 from agent.cluster.operations.promotion import Promoter
 from agent.cluster.operations.runner import OperationRunner
 from agent.cluster.operations.switchover import SHARE_OF_STOP_TIMEOUT, Switchover
 from agent.cluster.operations.takeover import Takeover
+from agent.cluster.peers.forwarding import Forwarder
 from agent.cluster.peers.handlers import PeerHandlers
 from agent.cluster.peers.join import ask_to_join
 from agent.cluster.peers.known import KnownMembers
@@ -117,8 +120,10 @@ class Agent:
         self._switchover = Switchover(member, control, peers, reports)
         self._local = LocalOperations(member, peers, reports, selector, operations, reconciler.forget_failure)
         takeover, slots = Takeover(member, control, peers, ledger, operations, promoter), Slots(member, peers)
+        self._forwarder = Forwarder(member, peers, reports, network)
+        self._directory = directory = OperationDirectory(member, peers, operations, self._forwarder, tasks)
         self._peer_handlers = PeerHandlers(
-            member, control, peers, reports, ledger, operations, takeover, slots, maintenance, comparison
+            member, control, peers, reports, ledger, operations, takeover, slots, maintenance, comparison, directory
         )
         self._status = StatusBuilder(member, health, config, tasks, peers.ask)
         self._periodic_tasks = [
@@ -139,7 +144,8 @@ class Agent:
             member, peers, self._reports, operations, self._promote, self._switchover, self._local, reload
         )
         overview = partial(describe_cluster, member, peers, self._status)
-        return Api(member, self._status, overview, operations, commands, self._peer_handlers, metrics)
+        dispatcher = Dispatcher(member.settings.name, commands, operations, self._directory, self._forwarder)
+        return Api(member, self._status, overview, operations, dispatcher, self._peer_handlers, metrics)
 
     async def _join(self, primary: WalSource) -> JoinReply:
         return await ask_to_join(self._peers, self._reports, primary)

@@ -23,6 +23,7 @@ from probes.diagnosis import Diagnosis, Stage, Verdict, judge_error, judge_stran
 
 CLUSTER_HEADER = "Pgpod-Cluster"
 MEMBER_HEADER = "Pgpod-Member"
+FORWARDED_HEADER = "Pgpod-Forwarded-By"
 _LONGEST_REPLY = 8 << 20
 # A kept-alive connection stays on the IP address that its name once had, so it is replaced after this many seconds.
 _CONNECTION_LIFETIME = 60

@@ -1,4 +1,4 @@
-"""PeerHandlers each route of the table."""
+"""Answers each route of the table."""
 
 import asyncio
 import hmac
@@ -12,11 +12,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, ValidationError
 
+from agent.api.dispatch import Answer, ChangingCall, Dispatcher
 from agent.api.listener import REQUEST_SECONDS, error_body
 from agent.api.routes import ROUTES, Route
-from agent.client import CLUSTER_HEADER, MEMBER_HEADER
-from agent.cluster.operations.commands import Commands
-from agent.cluster.operations.runner import OperationRun, OperationRunner
+from agent.client import CLUSTER_HEADER, FORWARDED_HEADER, MEMBER_HEADER
+from agent.cluster.operations.runner import OperationRunner
 from agent.cluster.peers.handlers import PeerHandlers
 from agent.member.member import Member
 from agent.settings.values import parse_duration, parse_size
@@ -24,12 +24,12 @@ from agent.status import StatusBuilder
 from agent.system import clock
 from agent.system.log import redact
 from agent.wire.errors import Code, OperationalError, Refusal
-from agent.wire.operations import Request, State
+from agent.wire.keys import LONGEST_KEY
+from agent.wire.operations import Request
 from agent.wire.status import ClusterReply, ProbeReply
 from probes.kubelet import why_not_primary, why_not_ready, why_not_replica
 
 _LARGEST_BODY = 64 << 10
-_LONGEST_KEY = 256
 _DEFAULT_WAIT = "10s"
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _OPERATIONS = "/operations/"
@@ -53,7 +53,7 @@ class Api:
         status: StatusBuilder,
         describe_cluster: Callable[[], Awaitable[ClusterReply]],
         operations: OperationRunner,
-        commands: Commands,
+        dispatcher: Dispatcher,
         peer_handlers: PeerHandlers,
         metrics: Metrics,
     ) -> None:
@@ -61,7 +61,7 @@ class Api:
         self._status = status
         self._describe_cluster = describe_cluster
         self._operations = operations
-        self._commands = commands
+        self._dispatcher = dispatcher
         self._peer_handlers = peer_handlers
         self._metrics = metrics
         self._settings = settings = member.settings
@@ -107,6 +107,9 @@ class Api:
             raise Refusal(Code.METHOD_NOT_ALLOWED, f"{route.path} takes {route.method}")
         if route.needs_token:
             self._authorize(request, route)
+        member = request.query.get("member") if "member" in route.query else None
+        if member is not None and (answer := await self._dispatcher.read_from(member, route.path)):
+            return self._respond(answer)
         if not route.request:
             handler: Callable[[web.BaseRequest], Awaitable[web.Response]] = getattr(self, f"_get_{route.name}")
             return await handler(request)
@@ -138,26 +141,17 @@ class Api:
     async def _operate(self, request: web.BaseRequest, route: Route, body: Request) -> web.Response:
         wait = _parameter(request, "wait", parse_duration, _DEFAULT_WAIT)
         key = request.headers.get("Idempotency-Key") or None
-        if key and (len(key) > _LONGEST_KEY or not key.isprintable()):
-            raise Refusal(Code.INVALID_REQUEST, f"Idempotency-Key must be text of at most {_LONGEST_KEY} characters")
-        deadline = clock.now() + wait
-        run = self._commands.submit(route.name, body, key, is_forwarded=route.is_between_members)
-        # A refusal is a 409 however short the wait.
-        await run.changed.until(lambda: run.is_accepted or run.is_over, None)
-        await run.changed.until(lambda: run.is_over, max(0, deadline - clock.now()))
-        if key:
-            await self._operations.flush()
-        return self._outcome(run)
+        if key and (len(key) > LONGEST_KEY or not key.isprintable()):
+            raise Refusal(Code.INVALID_REQUEST, f"Idempotency-Key must be text of at most {LONGEST_KEY} characters")
+        call = ChangingCall(route, body, key, clock.now() + wait, FORWARDED_HEADER in request.headers)
+        return self._respond(await self._dispatcher.operate(call))
 
-    def _outcome(self, run: OperationRun) -> web.Response:
-        operation = run.operation
-        if run.is_refusal and operation.error:
-            raise Refusal(Code(operation.error.code), operation.error.message)
-        response = self._model(
-            operation, {State.SUCCEEDED: 200, State.RUNNING: 202, State.FAILED: 500}[operation.state]
-        )
-        if operation.state is State.RUNNING:
-            response.headers["Location"] = f"{_OPERATIONS}{operation.id}"
+    def _respond(self, answer: Answer) -> web.Response:
+        response = self._reply(orjson.dumps(answer.body), answer.status)
+        if answer.member != self._settings.name:
+            response.headers.update({MEMBER_HEADER: answer.member, FORWARDED_HEADER: self._settings.name})
+        if answer.status == 202:
+            response.headers["Location"] = f"{_OPERATIONS}{answer.body['id']}"
         return response
 
     async def _get_status(self, _: web.BaseRequest) -> web.Response:
@@ -196,9 +190,8 @@ class Api:
         return self._reply(orjson.dumps([operation.model_dump(mode="json") for operation in recent]))
 
     async def _get_operation(self, request: web.BaseRequest) -> web.Response:
-        if not (run := self._operations.find(request.path.removeprefix(_OPERATIONS))):
-            raise Refusal(Code.NOT_FOUND, "this member has no such operation; ask the one that was called")
-        return self._model(run.operation)
+        operation_id, is_forwarded = request.path.removeprefix(_OPERATIONS), FORWARDED_HEADER in request.headers
+        return self._respond(await self._dispatcher.find_operation(operation_id, is_forwarded=is_forwarded))
 
     async def _get_openapi(self, _: web.BaseRequest) -> web.Response:
         return self._reply(self._openapi)

@@ -21,13 +21,13 @@ _STATUS_DESCRIPTIONS = {
     202: "The operation still runs; poll the URL in Location.",
     409: "Refused; nothing was changed.",
     413: "The body is over 64 KiB.",
-    500: "The operation failed.",
+    500: "The operation failed, or the member that the call was passed on to did not reply.",
     503: "Not now; the body says why.",
 }
 _IDEMPOTENCY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
-    "description": "A repeated key returns the same operation, across restarts of the agent.",
+    "description": "A repeated key returns the same operation, from any member and across restarts.",
     "schema": {"type": "string", "maxLength": 256},
 }
 ContentOf = Callable[[Any, JsonSchemaMode], dict[str, Any]]

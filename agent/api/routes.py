@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from pydantic import BaseModel
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 from agent.wire import peer
 from agent.wire.archive import ArchiveStatus, BackupsReply
 from agent.wire.errors import ErrorReply
+from agent.wire.keys import KeyReply, KeyRequest
 from agent.wire.operations import (
     DemoteRequest,
     Operation,
@@ -18,6 +20,16 @@ from agent.wire.operations import (
     SwitchoverRequest,
 )
 from agent.wire.status import ClusterReply, ProbeReply, Status
+
+
+class Place(Enum):
+    """Where a changing call belongs, when it has `forward` and names no member."""
+
+    MEMBER = auto()
+    """It acts on the member that it reached."""
+    PRIMARY = auto()
+    CLUSTER = auto()
+    """It acts on the whole cluster, and any member carries it out."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Route:
     """Each parameter, with what it means."""
     also: tuple[str, ...] = ()
     """Further methods that get the same status."""
+    place: Place = Place.MEMBER
 
     @property
     def is_between_members(self) -> bool:
@@ -45,7 +58,7 @@ class Route:
 
 
 _PROBE_REPLIES = {200: ProbeReply, 503: ProbeReply}
-_OPERATION_REPLIES = dict.fromkeys((200, 202, 500), Operation) | dict.fromkeys((400, 401, 408, 409, 413), ErrorReply)
+_OPERATION_REPLIES: dict[int, Any] = {200: Operation, 202: Operation, 500: Operation | ErrorReply}
 _WAIT = {"wait": "How long to wait for the operation before answering 202, such as `0`, `30s` or `5m`. Default `10s`."}
 
 
@@ -53,13 +66,22 @@ def _read_route(path: str, name: str, summary: str, replies: Mapping[int, Any]) 
     return Route("GET", path, name, summary, replies, also=("HEAD",))
 
 
+def _member_read_route(path: str, name: str, summary: str, replies: Mapping[int, Any]) -> Route:
+    query = {"member": "The name of the member to answer for."}
+    return Route("GET", path, name, summary, {**replies, 409: ErrorReply}, query=query, also=("HEAD",))
+
+
 def _role_check_route(path: str, name: str, summary: str, **query: str) -> Route:
     replies = _PROBE_REPLIES | ({400: ErrorReply} if query else {})
     return Route("GET", path, name, summary, replies, query=query, also=("HEAD", "OPTIONS"))
 
 
-def _operation_route(path: str, summary: str, request: type[Request] = Request) -> Route:
-    return Route("POST", path, path.rpartition("/")[2], summary, _OPERATION_REPLIES, request, _WAIT)
+def _operation_route(
+    path: str, summary: str, request: type[Request] = Request, place: Place = Place.MEMBER, kind: str | None = None
+) -> Route:
+    return Route(
+        "POST", path, kind or path.rpartition("/")[2], summary, _OPERATION_REPLIES, request, _WAIT, place=place
+    )
 
 
 def _peer_route(name: str, request: type[BaseModel], reply: type[BaseModel], summary: str) -> Route:
@@ -67,11 +89,13 @@ def _peer_route(name: str, request: type[BaseModel], reply: type[BaseModel], sum
 
 
 ROUTES = (
-    _read_route(
+    _member_read_route(
         "/pg/status", "status", "This member's state; 503 while PostgreSQL is away", {200: Status, 503: Status}
     ),
-    _read_route("/pg/archive", "archive", "How archiving is going", {200: ArchiveStatus}),
-    _read_route("/pg/backups", "backups", "Base backups, and the window that can be restored", {200: BackupsReply}),
+    _member_read_route("/pg/archive", "archive", "How archiving is going", {200: ArchiveStatus}),
+    _member_read_route(
+        "/pg/backups", "backups", "Base backups, and the window that can be restored", {200: BackupsReply}
+    ),
     _read_route("/cluster", "cluster", "The primary, and every member's status", {200: ClusterReply}),
     _read_route("/healthz", "alive", "200 while the agent works, whatever PostgreSQL does", {200: ProbeReply}),
     _read_route("/startupz", "alive", "The same, for a startup probe", {200: ProbeReply}),
@@ -82,19 +106,30 @@ ROUTES = (
     ),
     _role_check_route("/read-only", "ready", "200 on a ready member of either role"),
     _read_route("/metrics", "metrics", "Prometheus metrics", {200: None}),
-    _read_route("/operations", "operations", "Recent operations, newest first", {200: list[Operation]}),
-    _read_route("/operations/{id}", "operation", "One operation", {200: Operation, 404: ErrorReply}),
+    _read_route("/operations", "operations", "This member's recent operations, newest first", {200: list[Operation]}),
+    _read_route(
+        "/operations/{id}",
+        "operation",
+        "One operation, whichever member has it",
+        {200: Operation, 404: ErrorReply, 409: ErrorReply},
+    ),
     _read_route("/openapi.json", "openapi", "This API, as OpenAPI", {200: None}),
     _operation_route("/pg/promote", "Become the primary, after fetching what other members have", PromoteRequest),
-    _operation_route("/pg/demote", "Stop writes and follow another member", DemoteRequest),
-    _operation_route("/cluster/switchover", "Move the primary's role, losing nothing", SwitchoverRequest),
+    _operation_route("/pg/demote", "Stop writes and follow another member", DemoteRequest, Place.PRIMARY),
+    _operation_route(
+        "/cluster/switchover", "Move the primary's role, losing nothing", SwitchoverRequest, Place.CLUSTER
+    ),
     _operation_route("/pg/fence", "Keep PostgreSQL down, across restarts too"),
     _operation_route("/pg/unfence", "Let PostgreSQL run again"),
     _operation_route("/pg/restart", "Restart PostgreSQL"),
     _operation_route("/pg/reload", "Read the settings again"),
     _operation_route("/pg/reinit", "Set a replica's data aside and clone again", ReinitRequest),
-    _operation_route("/pg/backup", "Take a base backup now"),
-    _operation_route("/pg/archive/adopt", "Become the owner of an archive that another copy of this cluster wrote"),
+    _operation_route("/pg/backup", "Take a base backup now", place=Place.PRIMARY),
+    _operation_route(
+        "/pg/archive/adopt",
+        "Become the owner of an archive that another copy of this cluster wrote",
+        place=Place.PRIMARY,
+    ),
     Route("GET", "/peer/v1/ping", "alive", "Proves the token, and changes nothing", {200: ProbeReply}),
     _operation_route("/peer/v1/switchover", "A switchover that a replica passes on to the primary", SwitchoverRequest),
     _peer_route("news", peer.Report, peer.Report, "Exchanges reports"),
@@ -106,5 +141,7 @@ ROUTES = (
     _peer_route(
         "compare-wal", peer.CompareWalRequest, ProbeReply, "Says whether the primary has the caller's last record"
     ),
+    _peer_route("claim-key", KeyRequest, KeyReply, "Says what is known of an idempotency key, and notes the claim"),
+    _peer_route("release-key", KeyRequest, ProbeReply, "Forgets a claim that started no operation"),
     _peer_route("confirm", peer.FailsafeRequest, ProbeReply, "Promises not to contend for the Lease"),
 )

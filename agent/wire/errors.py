@@ -28,6 +28,9 @@ class Code(StrEnum):
     BEHIND = "behind"
     INVALID_SETTINGS = "invalid_settings"
     KEY_REUSED = "key_reused"
+    UNKNOWN_MEMBER = "unknown_member"
+    MEMBER_UNREACHABLE = "member_unreachable"
+    OUTCOME_UNKNOWN = "outcome_unknown"
     FAILED = "failed"
     INTERRUPTED = "interrupted"
 
@@ -43,6 +46,7 @@ _HTTP_STATUS = {
     Code.METHOD_NOT_ALLOWED: 405,
     Code.REQUEST_TIMEOUT: 408,
     Code.TOO_LARGE: 413,
+    Code.OUTCOME_UNKNOWN: 500,
     Code.FAILED: 500,
     Code.INTERRUPTED: 500,
 }

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 from agent.wire.address import normal_address
 from agent.wire.base import Model
@@ -19,9 +19,16 @@ class Request(Model):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     member: str | None = None
-    """Refuse unless the call reached the member of this name."""
+    """Refuse unless the call reached the member of this name; with `forward`, pass it on to that member."""
     expected_timeline: int | None = Field(None, alias="expectedTimeLineID", ge=0)
     """Refuse unless the member is on this timeline."""
+    forward: bool = False
+    """Pass the call on to `member`, or to the primary if none is named and the call belongs there."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused_forward(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """The first release refuses the key."""
+        return {key: value for key, value in serialize(self).items() if key != "forward" or value}
 
 
 class PromoteRequest(Request):

@@ -222,13 +222,17 @@ class Faults:
     # Operations
 
     def _send(self, pod, operation, **body):
-        """Now and then as an impatient caller would: with no wait, and again later under the same key."""
+        """Now and then through another member, or as an impatient caller would: with no wait, and again later."""
+        if self._chance.random() < 0.25:
+            pod, body = self._other(pod), body | {"member": pod.name, "forward": True}
         if self._chance.random() < 0.8:
             self._world.send(pod, operation, **body)
             return None
-        send = partial(self._world.send, pod, operation, key=f"key-{self._world.next_number()}", **body)
-        send(wait="0")
-        return send
+        key = f"key-{self._world.next_number()}"
+        self._world.send(pod, operation, key=key, wait="0", **body)
+        # A repeat may run again on a member that could not hear of the key, and a fence there would never be lifted.
+        may_move = operation != "fence" and self._chance.random() < 0.5
+        return partial(self._world.send, self._other(pod) if may_move else pod, operation, key=key, **body)
 
     def switchover(self, pod, candidate=None):
         named = {"candidate": (candidate or self._other(pod)).name} if candidate or self._chance.random() < 0.4 else {}
@@ -254,7 +258,7 @@ class Faults:
         return self._send(pod, "reinit", discard=self._chance.random() < 0.3)
 
     def read_status(self, pod):
-        self._world.get(pod, self._chance.choice(("/pg/status", "/cluster", "/readyz")))
+        self._world.get(pod, self._chance.choice(("/pg/status", "/cluster", "/readyz", "/operations/unknown")))
 
 
 def remove_namesake(world, pod, twin):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import orjson
 
+from agent.client import FORWARDED_HEADER
 from tests.simulation.volume import position_of
 
 _STATUS_SECONDS = 1.1
@@ -266,6 +267,9 @@ class Invariants:
         key = request.headers.get("Idempotency-Key")
         self._arrivals[request] = now, key is not None and (pod.name, key) in self._keys
         self._keys.add((pod.name, key))
+        body = orjson.loads(request.body) if request.method == "POST" and not message else {}
+        if body.get("forward") and body.get("member", pod.name) != pod.name:
+            return
         if request.path == "/pg/unfence":
             self._fenced.discard(pod)
             self._unfences[pod].append((request, process))
@@ -284,17 +288,18 @@ class Invariants:
         pod, path = process.pod, request.path
         arrived_at, is_repeat = self._arrivals.pop(request)
         request.answered_at = self._world.now
+        is_own_status = path == "/pg/status" and "member" not in request.query
         if message and reply.status == 200:
             self._runs[message.sender].heard_from.add(pod.name)
         if path == "/peer/v1/confirm" and reply.status == 200:
             self._note_promise(pod, message)
         elif path == "/peer/v1/pledge" and reply.status == 200:
             self._check_promise(pod, "votes")
-        elif path == "/pg/fence" and reply.status == 200 and not is_repeat:
+        elif path == "/pg/fence" and reply.status == 200 and not is_repeat and FORWARDED_HEADER not in reply.headers:
             self._note_fence(pod, arrived_at)
         elif path == "/pg/promote" and reply.status == 409:
             self._limits.note_refusal(request)
-        elif path == "/pg/status" and self._world.now - max(arrived_at, process.resumed_at) > _STATUS_SECONDS:
+        elif is_own_status and self._world.now - max(arrived_at, process.resumed_at) > _STATUS_SECONDS:
             self._fail("the API answers", f"the status of {pod} took {self._world.now - arrived_at:.1f}s")
 
     def _note_fence(self, pod, asked_at):

@@ -65,7 +65,7 @@ class Call:
         self.is_over = False
         self.status = None
         """Stays None if no agent answered."""
-        self.body = {}
+        self.body, self.headers = {}, {}
 
     @property
     def error(self):
@@ -329,7 +329,7 @@ class World:
         def answer(reply=None, error=None):
             call.is_over = True
             if reply:
-                call.status, call.body = reply.status, reply.body
+                call.status, call.body, call.headers = reply.status, reply.body, reply.headers
             if operation:
                 self.trace.note_role_event(pod.host, f"answers {operation}: {call.status} {call.error.get('code', '')}")
                 if call.error:

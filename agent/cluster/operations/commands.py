@@ -13,6 +13,7 @@ from agent.cluster.peers.registry import PeerRegistry
 from agent.cluster.peers.reports import ReportBuilder
 from agent.member.member import Member
 from agent.rules.admit import check_guards
+from agent.rules.keys import signature_of
 from agent.system import clock
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import (
@@ -26,7 +27,6 @@ from agent.wire.operations import (
 )
 from agent.wire.status import Role
 
-_GUARDS = {"member", "expected_timeline"}
 _FORWARD_SECONDS = 8
 _FORWARD_PATIENCE_SECONDS = 30
 
@@ -56,7 +56,7 @@ class Commands:
 
     def submit(self, kind: str, request: Request, key: str | None, *, is_forwarded: bool = False) -> OperationRun:
         """Raises `Refusal` for what can be refused at once."""
-        signature = request.model_dump_json(exclude=_GUARDS)
+        signature = signature_of(request)
         me = self._reports.from_memory()
         if key is None or not self._operations.knows(key):
             check_guards(request, me)

@@ -148,12 +148,15 @@ class OperationRunner:
     def find(self, operation_id: str) -> OperationRun | None:
         return next((run for run in self._runs if run.id == operation_id), None)
 
+    def with_key(self, key: str | None) -> OperationRun | None:
+        return next((run for run in self._runs if key in run.keys), None)
+
     def knows(self, key: str) -> bool:
-        return any(key in run.keys for run in self._runs)
+        return self.with_key(key) is not None
 
     def repeated(self, kind: str, signature: str, key: str | None) -> OperationRun | None:
         """The operation that a call repeats: by its key, or by asking for what is under way."""
-        if keyed := next((run for run in self._runs if key in run.keys), None):
+        if keyed := self.with_key(key):
             if (keyed.kind, keyed.signature) != (kind, signature):
                 raise Refusal(Code.KEY_REUSED, f"that Idempotency-Key was used for another {keyed.kind}; use a new one")
             return keyed

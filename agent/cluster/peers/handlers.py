@@ -2,6 +2,7 @@
 
 from agent.cluster.control.plane import ControlPlane
 from agent.cluster.ledger import Ledger
+from agent.cluster.operations.directory import OperationDirectory
 from agent.cluster.operations.runner import OperationRunner
 from agent.cluster.operations.takeover import Takeover
 from agent.cluster.peers.registry import PeerRegistry
@@ -12,6 +13,7 @@ from agent.member.maintenance import PrimaryMaintenance
 from agent.member.member import Member
 from agent.rules import votes
 from agent.wire.errors import Code, Refusal
+from agent.wire.keys import KeyReply, KeyRequest
 from agent.wire.peer import (
     CompareWalRequest,
     FailsafeRequest,
@@ -41,6 +43,7 @@ class PeerHandlers:
         slots: Slots,
         maintenance: PrimaryMaintenance,
         comparison: WalComparison,
+        directory: OperationDirectory,
     ) -> None:
         self._member = member
         self._name = member.settings.name
@@ -53,6 +56,7 @@ class PeerHandlers:
         self._slots = slots
         self._maintenance = maintenance
         self._comparison = comparison
+        self._directory = directory
 
     async def news(self, report: Report) -> Report:
         self._peers.note_caller(report.name)
@@ -108,6 +112,13 @@ class PeerHandlers:
 
     async def compare_wal(self, request: CompareWalRequest) -> ProbeReply:
         return await self._comparison.answer(request)
+
+    async def claim_key(self, request: KeyRequest) -> KeyReply:
+        return self._directory.answer(request)
+
+    async def release_key(self, request: KeyRequest) -> ProbeReply:
+        self._directory.release(request)
+        return _YES
 
     def _check_addressee(self, name: str) -> None:
         """An address can come to lead to another member."""

@@ -9,6 +9,7 @@ from pydantic import create_model
 from agent.api.routes import ROUTES
 from agent.postgres.passwords import matches
 from agent.system.files import Record
+from agent.wire.operations import Request
 from tests.compatibility.comparing import lost_values, schema_changes
 from tests.compatibility.models import MODELS
 from tests.harness.member import PASSWORD
@@ -25,7 +26,12 @@ def lost_in_passing(name, released):
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_either_release_can_read_whatever_the_other_writes(name):
-    assert schema_changes(SCHEMAS[name], MODELS[name].model_json_schema()) == []
+    schema = MODELS[name].model_json_schema()
+    if issubclass(MODELS[name], Request):
+        # Members never send it to each other, and it is written only when it is set.
+        del schema["properties"]["forward"]
+        assert "forward" not in MODELS[name].model_construct().model_dump_json()
+    assert schema_changes(SCHEMAS[name], schema) == []
 
 
 @pytest.mark.parametrize(("name", "samples"), golden("state.json").items(), ids=golden("state.json"))
