@@ -114,6 +114,8 @@ class StatusBuilder:
             lag_bytes=self._lag(sample),
             yet_to_call=member.upstream.yet_to_call,
             is_receiver_stalled=self._health.progress.is_receiver_stalled,
+            is_streaming=sample is not None and sample.is_streaming,
+            is_synchronous=sample is not None and sample.is_streaming and self._confirms_commits(),
         )
         not_ready = why_not_ready(serving, settings.ready_max_lag)
         reason = reason or (self._concern(sample) if sample else None) or not_ready
@@ -156,6 +158,13 @@ class StatusBuilder:
         return Snapshot(
             Status.model_validate(fields | _positions(sample)), serving, sample is not None or refuses_only_the_agent
         )
+
+    def _confirms_commits(self) -> bool:
+        settings, primary = self._member.settings, self._member.upstream.primary_report
+        if primary and primary.confirming is None:
+            # The first release does not name them.
+            return primary.is_synchronous and settings.candidate
+        return primary is not None and settings.name in (primary.confirming or ())
 
     def _phase(
         self, sample: Sample | None, refuses_only_the_agent: bool, free_bytes: int | None

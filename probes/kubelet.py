@@ -19,6 +19,9 @@ class Serving:
     """The WAL receiver is connected, but gets none of the WAL that its primary has."""
     yet_to_call: tuple[str, ...] = ()
     """Members that have not reached this one by its name since it started."""
+    is_streaming: bool = False
+    is_synchronous: bool = False
+    """The replica is among those whose confirmation the primary's commits wait for."""
 
 
 def why_not_ready(serving: Serving, max_lag: int | None) -> str | None:

@@ -14,12 +14,13 @@ from pydantic import BaseModel, ValidationError
 
 from agent.api.dispatch import Answer, ChangingCall, Dispatcher
 from agent.api.listener import REQUEST_SECONDS, error_body
+from agent.api.role_checks import why_check_fails
 from agent.api.routes import ROUTES, Route
 from agent.client import CLUSTER_HEADER, FORWARDED_HEADER, MEMBER_HEADER
 from agent.cluster.operations.runner import OperationRunner
 from agent.cluster.peers.handlers import PeerHandlers
 from agent.member.member import Member
-from agent.settings.values import parse_duration, parse_size
+from agent.settings.values import parse_duration
 from agent.status import StatusBuilder
 from agent.system import clock
 from agent.system.log import redact
@@ -27,7 +28,7 @@ from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.keys import LONGEST_KEY
 from agent.wire.operations import Request
 from agent.wire.status import ClusterReply, ProbeReply
-from probes.kubelet import why_not_primary, why_not_ready, why_not_replica
+from probes.kubelet import why_not_ready
 
 _LARGEST_BODY = 64 << 10
 _DEFAULT_WAIT = "10s"
@@ -107,6 +108,9 @@ class Api:
             raise Refusal(Code.METHOD_NOT_ALLOWED, f"{route.path} takes {route.method}")
         if route.needs_token:
             self._authorize(request, route)
+        if route.is_role_check:
+            serving = (await self._status.snapshot()).serving
+            return self._verdict(why_check_fails(route, request.query.items(), serving, self._settings.ready_max_lag))
         member = request.query.get("member") if "member" in route.query else None
         if member is not None and (answer := await self._dispatcher.read_from(member, route.path)):
             return self._respond(answer)
@@ -173,14 +177,6 @@ class Api:
     async def _get_ready(self, _: web.BaseRequest) -> web.Response:
         snapshot = await self._status.snapshot()
         return self._verdict(why_not_ready(snapshot.serving, self._settings.ready_max_lag))
-
-    async def _get_primary(self, _: web.BaseRequest) -> web.Response:
-        return self._verdict(why_not_primary((await self._status.snapshot()).serving))
-
-    async def _get_replica(self, request: web.BaseRequest) -> web.Response:
-        lag = _parameter(request, "lag", parse_size, None)
-        snapshot = await self._status.snapshot()
-        return self._verdict(why_not_replica(snapshot.serving, self._settings.ready_max_lag, lag))
 
     async def _get_metrics(self, _: web.BaseRequest) -> web.Response:
         return web.Response(body=await self._metrics.render(), headers=self.headers | {"Content-Type": _METRICS_TYPE})

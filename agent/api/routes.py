@@ -1,7 +1,7 @@
 """The table of all routes. The server dispatches from it, and `/openapi.json` is generated from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -47,6 +47,11 @@ class Route:
     also: tuple[str, ...] = ()
     """Further methods that get the same status."""
     place: Place = Place.MEMBER
+    synonym_of: str | None = None
+
+    @property
+    def is_role_check(self) -> bool:
+        return "OPTIONS" in self.also and self.name != "alive"
 
     @property
     def is_between_members(self) -> bool:
@@ -59,6 +64,8 @@ class Route:
 
 _PROBE_REPLIES = {200: ProbeReply, 503: ProbeReply}
 _OPERATION_REPLIES: dict[int, Any] = {200: Operation, 202: Operation, 500: Operation | ErrorReply}
+_LAG = {"lag": "The most that a replica may be behind, such as `16MB`."}
+_OF_REPLICAS = _LAG | {"replication_state": "`streaming`: a replica must be streaming."}
 _WAIT = {"wait": "How long to wait for the operation before answering 202, such as `0`, `30s` or `5m`. Default `10s`."}
 
 
@@ -71,9 +78,12 @@ def _member_read_route(path: str, name: str, summary: str, replies: Mapping[int,
     return Route("GET", path, name, summary, {**replies, 409: ErrorReply}, query=query, also=("HEAD",))
 
 
-def _role_check_route(path: str, name: str, summary: str, **query: str) -> Route:
-    replies = _PROBE_REPLIES | ({400: ErrorReply} if query else {})
-    return Route("GET", path, name, summary, replies, query=query, also=("HEAD", "OPTIONS"))
+def _role_check_routes(paths: str, name: str, summary: str, filters: Mapping[str, str]) -> list[Route]:
+    first, *synonyms = paths.split()
+    route = Route(
+        "GET", first, name, summary, _PROBE_REPLIES | {400: ErrorReply}, query=filters, also=("HEAD", "OPTIONS")
+    )
+    return [route, *(replace(route, path=path, synonym_of=first) for path in synonyms)]
 
 
 def _operation_route(
@@ -100,11 +110,27 @@ ROUTES = (
     _read_route("/healthz", "alive", "200 while the agent works, whatever PostgreSQL does", {200: ProbeReply}),
     _read_route("/startupz", "alive", "The same, for a startup probe", {200: ProbeReply}),
     _read_route("/readyz", "ready", "200 when clients should be sent here", _PROBE_REPLIES),
-    _role_check_route("/primary", "primary", "200 on a running primary"),
-    _role_check_route(
-        "/replica", "replica", "200 on a ready replica", lag="The most it may be behind, such as `16MB`."
+    *_role_check_routes("/primary / /master /leader /read-write", "primary", "200 on a running primary", _LAG),
+    *_role_check_routes("/replica", "replica", "200 on a ready replica", _OF_REPLICAS),
+    *_role_check_routes("/read-only", "read_only", "200 on a ready member of either role", _OF_REPLICAS),
+    *_role_check_routes(
+        "/sync /synchronous /quorum", "sync", "200 on a ready replica that confirms commits", _OF_REPLICAS
     ),
-    _role_check_route("/read-only", "ready", "200 on a ready member of either role"),
+    *_role_check_routes("/async /asynchronous", "async", "200 on a ready replica that does not", _OF_REPLICAS),
+    *_role_check_routes(
+        "/read-only-sync /read-only-quorum", "read_only_sync", "200 where `/primary` or `/sync` is", _OF_REPLICAS
+    ),
+    *_role_check_routes(
+        "/standby-leader /standby_leader", "standby_leader", "Always 503: there are no standby clusters", {}
+    ),
+    *_role_check_routes("/health", "health", "200 while PostgreSQL runs", {}),
+    *_role_check_routes(
+        "/readiness",
+        "read_only",
+        "Patroni's name for `/readyz`",
+        _LAG | {"mode": "`apply` or `write`; both judge by replay."},
+    ),
+    Route("GET", "/liveness", "alive", "Patroni's name for `/healthz`", {200: ProbeReply}, also=("HEAD", "OPTIONS")),
     _read_route("/metrics", "metrics", "Prometheus metrics", {200: None}),
     _read_route("/operations", "operations", "This member's recent operations, newest first", {200: list[Operation]}),
     _read_route(

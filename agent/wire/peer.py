@@ -97,6 +97,8 @@ class Report(Model):
     """Its WAL differs from its primary's on the same timeline."""
     lacks_replicas: bool = False
     """It is a primary whose commits wait, since too few replicas stream."""
+    confirming: tuple[str, ...] | None = None
+    """The replicas that stream from this primary and count towards its commits."""
     synchronous_setting: int | None = None
     synchronous_in_force: int | None = None
     safety_settings: dict[str, str] = Field(default_factory=dict)

@@ -91,11 +91,14 @@ def _fields(model, but=()):
 
 def _routes():
     rows = []
-    for route in (route for route in ROUTES if not route.is_between_members):
+    for route in (route for route in ROUTES if not route.is_between_members and not route.synonym_of):
         fields = _fields(route.request, but=Request.model_fields) if route.request else []
         given = [f"`{key}`{' (required)' * field.is_required()}: {field.description}" for key, field in fields]
         given += [f"`?{name}=`: {meaning}" for name, meaning in route.query.items() if name != "wait"]
-        rows.append((f"`{route.method} {route.path}`", f"{route.summary}.", "<br>".join(given)))
+        if route.is_role_check:
+            given = [", ".join(f"`?{name}=`" for name in route.query)]
+        synonyms = "".join(f", `{other.path}`" for other in ROUTES if other.synonym_of == route.path)
+        rows.append((f"`{route.method} {route.path}`{synonyms}", f"{route.summary}.", "<br>".join(given)))
     return _table(["Route", "What it does", "Takes"], rows)
 
 

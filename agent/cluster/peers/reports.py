@@ -88,8 +88,9 @@ class ReportBuilder:
             wal_digest=self._wal_digest(sample),
             is_wal_reset=member.observer.is_wal_reset,
             lacks_replicas=bool(
-                sample and sample.is_primary and self._confirming(sample) < member.sync_standbys.number
+                sample and sample.is_primary and len(self._confirming(sample)) < member.sync_standbys.number
             ),
+            confirming=self._confirming(sample) if sample and sample.is_primary else (),
             synchronous_setting=settings.synchronous_replicas,
             synchronous_in_force=member.sync_standbys.number
             if member.could_write
@@ -115,8 +116,8 @@ class ReportBuilder:
             self._digested = (history, position), digest
         return (history.timeline, position, self._digested[1]) if self._digested[1] else None
 
-    def _confirming(self, sample: Sample) -> int:
-        return sum(sender["syncState"] in ("sync", "quorum") for sender in sample.senders)
+    def _confirming(self, sample: Sample) -> tuple[str, ...]:
+        return tuple(one["applicationName"] for one in sample.senders if one["syncState"] in ("sync", "quorum"))
 
     def _streams_from(self, sample: Sample | None) -> tuple[str, str] | None:
         upstream = self._member.upstream.source
