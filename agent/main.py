@@ -31,7 +31,7 @@ from agent.member.config.live_settings import LiveSettings
 from agent.member.interfaces import Host
 from agent.metrics.service import Metrics
 from agent.system.children import Children
-from agent.system.waiting import Notifier
+from agent.system.waiting import Notifier, PeriodicTask
 from agent.system.watchdog import Watchdog
 from agent.wire.errors import ConfigError
 
@@ -101,10 +101,18 @@ class _Process:
             core, local, database, self._archive, checked.certificates, checked.source, self._declared
         )
         self._inspection = Inspection(core.member, layout, database)
+        self._hook_tasks = [] if until_bootstrapped else self._role_hook_tasks()
         self._metrics = Metrics(
             settings, layout, checked.programs, status=core.status, archive=self._archive, figures=core.figures
         )
         self._api = core.make_api(self._metrics, self._reloader.reload)
+
+    def _role_hook_tasks(self) -> list[PeriodicTask]:
+        if not (command := self._local.settings.on_role_change):
+            return []
+        from agent.host.role_hook import RoleHook
+
+        return [RoleHook(command, self._agent.member, self._local.children).task]
 
     def _open_archive(self, view: Callable[[], ArchiveView], changed: Notifier) -> Archive:
         local = self._local
@@ -130,7 +138,9 @@ class _Process:
             self._archive.prepare()
             # What exists by now lives for ever, and need not be scanned by each collection.
             gc.freeze()
-            await self._agent.run(told_to_stop, self._reloader.task, self._inspection.task, self._declared.task)
+            await self._agent.run(
+                told_to_stop, *self._hook_tasks, self._reloader.task, self._inspection.task, self._declared.task
+            )
 
     async def _close(self) -> None:
         self._metrics.close()

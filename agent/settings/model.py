@@ -217,6 +217,10 @@ class Settings(BaseModel):
     """A replica further behind is not ready."""
     handover: bool | None = None
     """On SIGTERM a primary first hands its role to a replica. On with `kubernetes` if left out."""
+    on_role_change: str | None = None
+    """A shell command, [run after each change of role](roles.md#a-command-at-each-change) with `PGPOD_ROLE` set."""
+    on_role_change_timeout: Duration = Field("30s")  # type: ignore[assignment]
+    """The time limit of one run of it."""
     stop_timeout: Duration = Field("25s")  # type: ignore[assignment]
     """From SIGTERM to the immediate shutdown."""
     failover: Annotated[Literal["automatic", "manual"], _lower] = "automatic"

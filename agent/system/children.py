@@ -108,7 +108,7 @@ class Children:
         self,
         argv: Argv,
         *,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         stdin: int | None = subprocess.DEVNULL,
         stdout: int | None = None,
         stderr: int | None = None,
@@ -122,6 +122,7 @@ class Children:
         """Starts a child as PostgreSQL's account. It gets `death_signal` when the agent dies; 0 for none.
 
         `held_signals` wait until the child unblocks them, and so cannot kill it before it has its handlers.
+        A None in `env` unsets that variable.
         """
         parent = os.getpid()
 
@@ -135,7 +136,7 @@ class Children:
         try:
             process = subprocess.Popen(
                 argv,
-                env=self._environ | dict(env or {}),
+                env={name: value for name, value in {**self._environ, **(env or {})}.items() if value is not None},
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
@@ -159,7 +160,7 @@ class Children:
         *,
         timeout: float | None,
         silence: float | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         stdin: int = subprocess.DEVNULL,
         stdout: int | None = None,
         cwd: Path = Path("/"),

@@ -11,6 +11,7 @@ class WarningCode(StrEnum):
     ARCHIVE_NOT_OWNED = "archive_not_owned"
     ARCHIVE_SPOOL_STUCK = "archive_spool_stuck"
     RETENTION_TOO_SHORT = "retention_too_short"
+    ROLE_HOOK_FAILED = "role_hook_failed"
     SETTINGS_DIFFER = "settings_differ"
     DUPLICATE_NAME = "duplicate_name"
     REPLICA_DIVERGED = "replica_diverged"
