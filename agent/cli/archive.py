@@ -31,14 +31,15 @@ def archive() -> None:
 
 @archive.command()
 @connection_options
-def status(target: Target, as_json: bool) -> None:
+@click.option("--member", metavar="NAME", help="The member to answer for.")
+def status(target: Target, as_json: bool, member: str | None) -> None:
     """Show whether WAL is being archived, and what could be restored now.
 
     \b
     Example:
       pgpod archive status --address pgpod-rw
     """
-    body = target.get("/pg/archive").body
+    body = target.get("/pg/archive", member).body
     if as_json:
         print_json(body)
         return

@@ -11,6 +11,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from agent.cli.health import cluster_problems, member_problem
 from agent.cli.tables import cluster_view, console, print_json, print_operation, printable
 from agent.cli.target import Target, connection_options
 from agent.wire.errors import OperationalError
@@ -24,45 +25,59 @@ _WATCH_SECONDS = 1
 @connection_options
 @click.option("--watch", "-w", is_flag=True, help="Keep it up to date until Ctrl-C.")
 @click.option("--local", is_flag=True, help="This member alone: /pg/status in place of /cluster.")
-def status(target: Target, as_json: bool, watch: bool, local: bool) -> None:
+@click.option("--member", metavar="NAME", help="That member alone.")
+@click.option("--check", is_flag=True, help="Exit 1 unless there is one ready primary and every member is well.")
+def status(target: Target, as_json: bool, watch: bool, local: bool, member: str | None, check: bool) -> None:
     """Show every member: role, phase, timeline, lag and archive.
 
     \b
     Example:
       pgpod status --address pgpod-rw --watch
+      pgpod status --check
     """
-    path = "/pg/status" if local else "/cluster"
+    if check and watch:
+        raise click.UsageError("--check ends with a verdict and --watch never ends; keep one")
+
+    def read() -> Any:
+        return target.get("/pg/status" if local or member is not None else "/cluster", member).body
+
     if watch:
         with suppress(KeyboardInterrupt):
-            _watch_json(target, path) if as_json else _watch_table(target, path)
-    elif as_json:
-        print_json(target.get(path).body)
-    else:
-        console().print(_view(target, path))
+            _watch_json(target, read) if as_json else _watch_table(read)
+        return
+    body = read()
+    print_json(body) if as_json else console().print(_view(body))
+    if check and (problems := _problems(body)):
+        raise OperationalError(printable("; ".join(problems)))
 
 
-def _view(target: Target, path: str) -> RenderableType:
-    body = target.get(path).body
+def _problems(body: Any) -> list[str]:
+    if "members" in body:
+        return cluster_problems(ClusterReply.model_validate(body))
+    return [problem] if (problem := member_problem(Status.model_validate(body))) else []
+
+
+def _view(body: Any) -> RenderableType:
     if "members" in body:
         return cluster_view(ClusterReply.model_validate(body))
     member = Status.model_validate(body)
     return cluster_view(ClusterReply(primary=member.upstream or member.address, members=[member]))
 
 
-def _watch_json(target: Target, path: str) -> None:
+def _watch_json(target: Target, read: Callable[[], Any]) -> None:
     while True:
         try:
-            print_json(target.get(path).body, compact=True)
+            print_json(read(), compact=True)
         except OperationalError as error:
             print_json({"address": target.address, "error": str(error)}, compact=True)
         time.sleep(_WATCH_SECONDS)
 
 
-def _watch_table(target: Target, path: str) -> None:
+def _watch_table(read: Callable[[], Any]) -> None:
     def views() -> Iterator[RenderableType]:
         while True:
             try:
-                yield _view(target, path)
+                yield _view(read())
             except OperationalError as error:
                 yield Text(printable(error), style="red")
             time.sleep(_WATCH_SECONDS)
@@ -82,17 +97,17 @@ def _watch_table(target: Target, path: str) -> None:
 
 
 @contextmanager
-def _progress(target: Target) -> Iterator[Callable[[Operation], None]]:
+def _progress(target: Target) -> Iterator[Callable[[Operation, str], None]]:
     """Shows progress on standard error: a spinner on a terminal, otherwise a line at each change."""
     errors = Console(stderr=True)
     spinner = errors.status("")
     shown = ""
 
-    def show(operation: Operation) -> None:
+    def show(operation: Operation, member: str) -> None:
         nonlocal shown
         text = f"{operation.kind}: {operation.steps[-1].name if operation.steps else 'running'}"
         with suppress(OperationalError):
-            if (progress := target.get("/pg/status").body.get("progress")) is not None:
+            if (progress := target.get("/pg/status", member).body.get("progress")) is not None:
                 text += f", {progress if errors.is_terminal else progress // 0.1 / 10:.0%}"
         if errors.is_terminal:
             spinner.update(Text(printable(text)))
@@ -105,23 +120,27 @@ def _progress(target: Target) -> Iterator[Callable[[Operation], None]]:
         yield show
     except KeyboardInterrupt:
         raise OperationalError(
-            f"stopped waiting; the operation goes on, and /operations at {target.address} shows it"
+            "stopped waiting; the operation goes on, and /operations of its member shows it"
         ) from None
     finally:
         spinner.stop()
 
 
-def operation_command(path: str) -> Callable[[Callable[..., dict[str, Any] | None]], click.Command]:
+def operation_command(
+    path: str, *, on_primary: bool = False
+) -> Callable[[Callable[..., dict[str, Any] | None]], click.Command]:
     """Makes a command of a function that turns its own options into the request's body."""
 
     def decorate(make_body: Callable[..., dict[str, Any] | None]) -> click.Command:
         @click.command()
         @connection_options
-        @click.option("--member", metavar="NAME", help="Refuse unless the call reaches the member of this name.")
+        @click.option("--member", metavar="NAME", help="The member to act on; the call is passed on to it.")
         @click.option("--timeline", type=click.IntRange(0), metavar="N", help="Refuse unless it is on this timeline.")
         @functools.wraps(make_body)
         def command(target: Target, as_json: bool, member: str | None, timeline: int | None, **own: Any) -> None:
             body = {"member": member, "expectedTimeLineID": timeline, **(make_body(**own) or {})}
+            if on_primary or member is not None:
+                body["forward"] = True
             _perform(target, path, {key: value for key, value in body.items() if value is not None}, as_json)
 
         return command
@@ -157,7 +176,7 @@ def promote(force: bool) -> dict[str, Any]:
 
     \b
     Example:
-      pgpod promote --address pgpod-1.pgpod
+      pgpod promote --member pgpod-1
     """
     return {"force": force}
 
@@ -220,7 +239,7 @@ def restart() -> None:
 
     \b
     Example:
-      pgpod restart --address pgpod-2.pgpod
+      pgpod restart --member pgpod-2
     """
 
 
@@ -241,12 +260,12 @@ def reinit(discard: bool) -> dict[str, Any]:
 
     \b
     Example:
-      pgpod reinit --address pgpod-2.pgpod --member pgpod-2
+      pgpod reinit --address pgpod-rw --member pgpod-2
     """
     return {"discard": discard}
 
 
-@operation_command("/pg/backup")
+@operation_command("/pg/backup", on_primary=True)
 def backup() -> None:
     """Take a base backup into the archive now.
 

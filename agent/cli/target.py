@@ -10,10 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import click
 
-from agent.client import CallFailed, Client, Reply
+from agent.client import MEMBER_HEADER, CallFailed, Client, Reply
 from agent.control.proxy import may_be_in_mesh
 from agent.postgres.layout import Layout
 from agent.settings.load import SettingsSource
@@ -51,24 +52,34 @@ class Target:
         uses_tls = scheme == "https" or (not scheme and bool(settings.tls_cert or settings.tls_ca))
         return cls(address, settings, _tls_context(settings) if uses_tls else None, token_file)
 
-    def get(self, path: str) -> Reply:
-        return self._call("GET", path).check()
+    def get(self, path: str, member: str | None = None) -> Reply:
+        reply = self._call("GET", path if member is None else f"{path}?member={quote(member, safe='')}").check()
+        if member not in (None, reached := reply.headers[MEMBER_HEADER]):
+            raise OperationalError(f"{reached} is too old to answer for {member}; give that member's own --address")
+        return reply
 
-    def operate(self, path: str, body: dict[str, Any], on_running: Callable[[Operation], None]) -> Reply:
-        """Starts an operation and waits for it. Returns its final state, or the reply that refused it."""
+    def operate(self, path: str, body: dict[str, Any], on_running: Callable[[Operation, str], None]) -> Reply:
+        """Starts an operation and waits for it. Returns its final state, or the reply that refused it.
+
+        `on_running` is also given the name of the member that runs it.
+        """
         key = {"Idempotency-Key": str(uuid.uuid4())}
         reply = self._call("POST", f"{path}?wait=1s", body, key, self.token())
+        if reply.status == 400 and reply.body["error"]["message"].startswith("forward:"):
+            # The first release passes nothing on. It obeys the call only if it is the member that was meant.
+            body = {name: value for name, value in body.items() if name != "forward"}
+            reply = self._call("POST", f"{path}?wait=1s", body, key, self.token())
         if "state" not in reply.body:
             return reply
         last_reply_at = time.monotonic()
         while (operation := Operation.model_validate(reply.body)).state is State.RUNNING:
-            on_running(operation)
+            on_running(operation, reply.headers[MEMBER_HEADER])
             time.sleep(_POLL_SECONDS)
             try:
                 reply = self.get(f"/operations/{operation.id}")
                 last_reply_at = time.monotonic()
             except OperationalError as error:
-                # Behind a Service, some of the calls reach a member that does not know this operation.
+                # Its member may be restarting, or the call may have reached a member of the first release.
                 if time.monotonic() - last_reply_at > _UNREACHABLE_SECONDS:
                     raise OperationalError(
                         f"lost track of operation {operation.id}, which may go on: {error}"
@@ -133,12 +144,16 @@ def _tls_context(settings: Settings) -> ssl.SSLContext:
 def connection_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command `target` and `as_json`."""
 
-    @click.option("--address", "-a", metavar="HOST[:PORT]", help="The member to ask; the local one if left out.")
+    @click.option(
+        "--address", "-a", metavar="HOST[:PORT]", help="Any member, or a Service; the local member if left out."
+    )
     @click.option("--token-file", type=Path, metavar="FILE", help="Holds the token; else the settings give it.")
     @click.option("--config", type=Path, metavar="FILE", help="The member's settings file.")
     @click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON.")
     @functools.wraps(command)
     def with_target(address: str | None, token_file: Path | None, config: Path | None, **others: Any) -> None:
-        command(target=Target.of(SettingsSource(os.environ, config).load_each(), address, token_file), **others)
+        # PGPOD_ROLE is no setting, but PGPOD_ON_ROLE_CHANGE has it and may run a command.
+        environ = {name: value for name, value in os.environ.items() if name != "PGPOD_ROLE"}
+        command(target=Target.of(SettingsSource(environ, config).load_each(), address, token_file), **others)
 
     return with_target

@@ -1,10 +1,12 @@
-"""A minimal operator: it tells members who the primary is, and asks for switchovers. Standard library only.
+"""A minimal operator: it tells members who the primary is, and moves the role. Standard library only.
 
 export PGPOD_TOKEN=… PGPOD_CONTROL_PLANE_TOKEN=…
 python3 example_operator.py serve SERVICE --members A B C --record FILE
 python3 example_operator.py switchover SERVICE [--candidate NAME]
+python3 example_operator.py failover SERVICE [--candidate NAME]
 
-SERVICE is host:port, and reaches any one member.
+SERVICE is host:port, and reaches any one member. No member's own address is ever called.
+Before a failover, make sure that the old primary is stopped.
 """
 
 import argparse
@@ -21,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 RECORD_VERSION = 1
+PATIENCE_SECONDS = 300
 
 
 def call(address: str, method: str, path: str, body: Any = None, key: str = "", timeout: float = 15) -> Any:
@@ -106,34 +109,58 @@ def serve(plane: ControlPlane, host: str, port: int) -> None:
     server.serve_forever()
 
 
-def switchover(service: str, candidate: str | None) -> None:
-    cluster = call(service, "GET", "/cluster")
-    primary = next((member for member in cluster["members"] if member["address"] == cluster["primary"]), None)
-    if not primary:
-        sys.exit("there is no primary to switch over from; promote a member")
-    # expectedTimeLineID keeps a retry that reaches another member from switching over a second time.
-    body = {"candidate": candidate, "expectedTimeLineID": primary["timeLineID"]}
-    key, deadline = str(uuid.uuid4()), time.monotonic() + 300
+def insist(service: str, method: str, path: str, body: Any = None) -> Any:
+    """Repeats a call until it is over. The key makes each repeat join the first, whichever member it reaches."""
+    key, deadline = str(uuid.uuid4()) if method == "POST" else "", time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         try:
-            # Repeating a request joins the running operation, so this is also how to wait for it.
-            reply = call(service, "POST", "/cluster/switchover", body, key)
+            reply = call(service, method, path, body, key)
+            problem = reply.get("error")
+            if problem and problem["code"] in ("member_unreachable", "outcome_unknown"):
+                raise OSError(problem["message"])
         except OSError as error:
             print(f"trying again: {error}", file=sys.stderr)
-            time.sleep(1)
+            time.sleep(0.5)
             continue
-        problem = reply.get("error")
-        if problem and problem["code"] != "timeline_changed":
+        if problem:
             sys.exit(problem["message"])
-        if problem or reply["state"] == "succeeded":
-            print(f"the primary is now {call(service, 'GET', '/cluster')['primary']}")
-            return
-    sys.exit(f"no result in time; see GET /operations on {primary['address']}")
+        if reply.get("state") != "running":
+            return reply
+    raise OSError(f"{path} gave no result in time")
+
+
+def switchover(service: str, candidate: str | None) -> None:
+    cluster = insist(service, "GET", "/cluster")
+    primary = next((member for member in cluster["members"] if member["address"] == cluster["primary"]), None)
+    if not primary:
+        sys.exit("there is no primary to switch over from; fail over")
+    body = {"candidate": candidate, "expectedTimeLineID": primary["timeLineID"]}
+    insist(service, "POST", "/cluster/switchover", body)
+
+
+def failover(service: str, candidate: str | None) -> None:
+    cluster = insist(service, "GET", "/cluster")
+    if cluster["primary"]:
+        sys.exit(f"{cluster['primary']} is still the primary; switch over, or stop it first")
+    replicas = [member for member in cluster["members"] if member.get("receivedLsn")]
+    chosen = max((one for one in replicas if candidate in (None, one["name"])), key=wal_received, default=None)
+    if not chosen:
+        sys.exit(f"{candidate or 'no member'} {'is not' if candidate else 'is'} a running replica")
+    guards = {"member": chosen["name"], "forward": True, "expectedTimeLineID": chosen["timeLineID"]}
+    insist(service, "POST", "/pg/promote", guards | {"force": True})
+    for other in replicas:
+        if other is not chosen:
+            body = {"member": other["name"], "forward": True, "primary": chosen["address"]}
+            insist(service, "POST", "/pg/demote", body)
+
+
+def wal_received(member: dict[str, Any]) -> tuple[int, ...]:
+    return member["timeLineID"], *(int(half, 16) for half in member["receivedLsn"].split("/"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("command", choices=["serve", "switchover"])
+    parser.add_argument("command", choices=["serve", "switchover", "failover"])
     parser.add_argument("service")
     parser.add_argument("--members", nargs="+", help="each one's host:port; the first founds the cluster")
     parser.add_argument("--record", type=Path, default=Path("cluster.json"))
@@ -150,7 +177,8 @@ def main() -> None:
         if options.command == "serve":
             serve(ControlPlane(options.service, options.members, options.record), options.host, options.port)
         else:
-            switchover(options.service, options.candidate)
+            (switchover if options.command == "switchover" else failover)(options.service, options.candidate)
+            print(f"the primary is now {insist(options.service, 'GET', '/cluster')['primary']}")
     except OSError as error:
         sys.exit(f"{options.command} failed: {error}; try `pgpod doctor {options.service}`")
 

@@ -47,7 +47,7 @@ def test_a_cluster_is_run_from_the_command_line(cluster, tmp_path):
     refused = run("promote", second, "--json", code=1)
     assert json.loads(refused.stdout)["error"]["code"] == "primary_alive"
     assert json.loads(refused.stdout)["error"]["message"] in refused.stderr
-    assert first.name in run("fence", first, "--member", second.name, code=1).stderr
+    assert first.name in run("fence", first, "--member", "nobody", code=1).stderr
 
     watcher = Daemon([*PGPOD, "status", "--watch", "-a", second.address], tmp_path / "watch", env=clean_environment())
     try:

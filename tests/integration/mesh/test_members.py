@@ -6,6 +6,7 @@ import sys
 import pytest
 import yaml
 
+from tests.harness.haproxy import round_robin
 from tests.harness.kube import MANIFESTS
 from tests.harness.mesh import EXAMPLE_OPERATOR, PGPOD, PROXY_ID, TOKEN, start_operator
 from tests.harness.tools import program
@@ -181,25 +182,44 @@ def test_checking_settings_needs_no_proxy_and_leaves_no_file_of_the_proxys_user(
 
 
 @pytest.mark.slow
-def test_the_example_operator_founds_a_cluster_and_switches_it_over_through_one_name(mesh):
-    one, two, control = (mesh.add(name).start_sidecar() for name in ("one", "two", "operator"))
-    mesh.publish("service", one.ip_address, two.ip_address)
-    service = "service.db.test:8000"
-    _, asking = start_operator(control, service, [one.address, two.address])
-    for pod in (one, two):
+def test_the_example_operator_switches_over_and_fails_over_through_one_name(mesh):
+    names = ("one", "two", "three", "operator", "service")
+    *members, control, balancer = (mesh.add(name).start_sidecar() for name in names)
+    one, two, three = members
+    config = balancer.directory / "haproxy.cfg"
+    config.write_text(round_robin("0.0.0.0:8000", [f"{pod.ip_address}:8000" for pod in members]))
+    balancer.start("haproxy", program("haproxy"), "-db", "-f", config)
+    ips = ", ".join(pod.ip_address for pod in members)
+    rule = f"ip daddr {{ {ips} }} tcp dport {{ 8000, 5432 }} drop"
+    control.nft(f"table ip apart {{ chain out {{ type filter hook output priority 0; {rule}; }}; }}")
+    _, asking = start_operator(control, balancer.address, [pod.address for pod in members])
+    for pod in members:
         pod.start_agent(**asking)
-    wait_until_following(two, one)
+    for pod in (two, three):
+        wait_until_following(pod, one)
+    assert control.pgpod("status", "--address", one.address).returncode == 1
     one.psql("127.0.0.1", "create table notes (note text)")
     assert_replicates(one, two, "before")
 
-    done = control.run(sys.executable, EXAMPLE_OPERATOR, "switchover", service, env={"PGPOD_TOKEN": TOKEN})
+    def operate(command, *options):
+        arguments = [EXAMPLE_OPERATOR, command, balancer.address, *options]
+        return control.run(sys.executable, *arguments, env={"PGPOD_TOKEN": TOKEN}, check=False)
 
-    assert done.stdout == f"the primary is now {two.address}\n"
-    wait_until_following(one, two)
-    two.agent.process.terminate()
-    assert two.agent.process.wait(60) == 0
+    assert operate("switchover", "--candidate", "two").stdout == f"the primary is now {two.address}\n"
+    for pod in (one, three):
+        wait_until_following(pod, two)
+    assert_replicates(two, three, "between")
+    assert "still the primary" in operate("failover").stderr
+    two.agent.kill()
+
+    done = operate("failover")
+
+    assert done.returncode == 0, done.stderr
+    new, other = (one, three) if one.address in done.stdout else (three, one)
     two.start_agent(**asking)
-    wait_until_following(one, two)
-    assert_replicates(two, one, "after")
+    for pod in (other, two):
+        wait_until_following(pod, new)
+    assert_replicates(new, two, "after")
+    assert two.psql("127.0.0.1", "select count(*) from notes") == "3"
     record = json.loads((control.directory / "record.json").read_text())
-    assert (record["primary"], record["systemID"]) == (two.address, two.status()["systemID"])
+    assert (record["primary"], record["systemID"]) == (new.address, new.status()["systemID"])
