@@ -36,11 +36,13 @@ from agent.cluster.peers.overview import describe_cluster
 from agent.cluster.peers.poller import PeerPoller
 from agent.cluster.peers.registry import PeerRegistry
 from agent.cluster.peers.reports import ReportBuilder
+from agent.cluster.peers.sharing import StateSharing
 from agent.cluster.replication.slots import Slots
 from agent.cluster.replication.synchronous import SynchronousReplicas
 from agent.cluster.replication.upstream import UpstreamSelector
 from agent.cluster.replication.wal_comparison import WalComparison
 from agent.cluster.restored_data import settle_restored_data
+from agent.cluster.shared_state import SharedStateStore
 from agent.control.interfaces import LeaseBackend, Network
 from agent.member.config.manager import ConfigManager
 from agent.member.health import HealthMonitor
@@ -96,12 +98,14 @@ class Agent:
         )
 
         ledger, known = Ledger(member), KnownMembers(member)
-        self._reports = reports = ReportBuilder(member, known, ledger)
+        self._shared = shared = SharedStateStore(member)
+        self._reports = reports = ReportBuilder(member, known, ledger, shared)
         self._peers = peers = PeerRegistry(member, known, reports, network)
         self._operations = operations = OperationRunner(
             host.state, tasks, member.changed.notify, member.warnings.current
         )
         synchronous, comparison = SynchronousReplicas(member, peers), WalComparison(member, peers)
+        sharing = StateSharing(member, shared, peers)
         control: ControlPlane
         if lease_backend:
             holder = LeaseHolder(member, peers, ledger, synchronous, operations, lease_backend, health.task)
@@ -123,13 +127,14 @@ class Agent:
         self._forwarder = Forwarder(member, peers, reports, network)
         self._directory = directory = OperationDirectory(member, peers, operations, self._forwarder, tasks)
         self._peer_handlers = PeerHandlers(
-            member, control, peers, reports, ledger, operations, takeover, slots, maintenance, comparison, directory
+            member, control, peers, reports, ledger, operations, takeover, slots, maintenance, comparison, directory, sharing
         )
         self._status = StatusBuilder(member, health, config, tasks, peers.ask)
         self._periodic_tasks = [
             *(health.task, maintenance.task, selector.task, slots.task, PeerPoller(member, peers, tasks).task),
             *(
                 comparison.task,
+                sharing.task,
                 member.warnings.task,
                 maintenance.role_check,
                 *control.periodic_tasks(),
@@ -152,6 +157,11 @@ class Agent:
 
     async def _may_start_primary(self) -> bool:
         return await self._controller.may_start_primary()
+
+    def apply_settings(self, settings: Settings) -> None:
+        """Takes those of the settings that were read again which concern roles, and which change live."""
+        self.member.live.adopt_role_settings(settings)
+        self.member.changed.notify()
 
     async def status(self) -> tuple[Status, bool]:
         """With whether PostgreSQL answered."""

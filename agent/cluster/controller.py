@@ -67,7 +67,13 @@ class RoleController:
         view = self._control.view()
         observed = view.lease and view.lease.observed
         return (
-            (intent.role, intent.handover, member.is_leading, member.server.failed_starts),
+            (
+                intent.role,
+                intent.handover,
+                member.is_leading,
+                member.server.failed_starts,
+                member.live.current.failover,
+            ),
             (member.observer.sample is None, member.observer.is_wal_end_due),
             # A failover that fails chooses its own pause, so its end must not start the next.
             operation if operation and operation.kind != "failover" else None,
@@ -161,7 +167,7 @@ class RoleController:
             has_lost_wal=member.lost_wal is not None,
             may_start=member.start_decision.may_start,
             is_busy=member.shutdown.has_begun or (self._operations.changing_roles is not None and not is_asked),
-            fails_over_automatically=member.settings.failover == "automatic",
+            fails_over_automatically=member.live.current.failover == "automatic",
         )
 
     async def _attend_to(

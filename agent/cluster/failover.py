@@ -40,10 +40,13 @@ class Failover:
         self._reports = reports
         self._operations = operations
         self._promoter = promoter
-        self._is_automatic = member.settings.failover == "automatic"
         self._free_since: tuple[object, float] = (None, 0)
         """The state of the Lease, and when it was first found free."""
         self._ineligible_until = 0.0
+
+    @property
+    def _is_automatic(self) -> bool:
+        return self._member.live.current.failover == "automatic"
 
     def resign_if_unable_to_serve(self, view: ControlView) -> None:
         member, lease_timings = self._member, self._member.permit.timings

@@ -14,7 +14,7 @@ from agent.archive.service import Archive
 from agent.host.database import LocalDatabase
 from agent.host.declared import DeclaredObjects
 from agent.host.installation import Installation
-from agent.member.config.live_settings import user_config
+from agent.member.config.live_settings import LIVE_ROLE_SETTINGS, user_config
 from agent.postgres.conf_text import assignments
 from agent.postgres.config import UserConfig
 from agent.postgres.layout import Layout
@@ -31,7 +31,14 @@ from agent.wire.errors import Code, ConfigError, OperationalError, Refusal
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 2
-_LIVE = {*FILE_ONLY, "backup_interval", "backup_retention", *SECRETS, *(f"{key}_file" for key in SECRETS)}
+_LIVE = {
+    *FILE_ONLY,
+    *LIVE_ROLE_SETTINGS,
+    "backup_interval",
+    "backup_retention",
+    *SECRETS,
+    *(f"{key}_file" for key in SECRETS),
+}
 _HBA_ERRORS = "select line_number, error from pg_hba_file_rules where error is not null"
 
 
@@ -76,6 +83,7 @@ class Reloader:
     ) -> None:
         self._member = member = core.member
         self._config = core.config
+        self._apply_role_settings = core.apply_settings
         self._on_reloaded = core.maintenance.task.wake
         self._local = local
         self._database = database
@@ -135,6 +143,7 @@ class Reloader:
         async with self._turn:
             self._contents = await asyncio.to_thread(self._read_files)
             before, backups_before = member.live.config, self._archive.backup_settings()
+            roles_before = member.live.current
             try:
                 await self._adopt_and_apply()
             except Refusal:
@@ -146,6 +155,7 @@ class Reloader:
             member.live.note_reload()
             changed = _differences(before, member.live.config)
             changed |= {key for key, _ in self._archive.backup_settings().items() - backups_before.items()}
+            changed |= {k for k in LIVE_ROLE_SETTINGS if getattr(roles_before, k) != getattr(member.live.current, k)}
             self._unreported |= changed
             log.info("reloaded the settings", extra={"fields": {"changed": ", ".join(sorted(changed))}})
             if not_live := self._not_live():
@@ -188,6 +198,7 @@ class Reloader:
         member.live.accept(config)
         self._archive.apply_settings(settings)
         self._unreported |= self._declared.adopt(settings)
+        self._apply_role_settings(settings)
 
     async def _check_what_was_taken_unchecked(self) -> None:
         """A bad pg_hba is withdrawn here, and then refused like any other edit."""

@@ -102,6 +102,9 @@ class Report(Model):
     synchronous_setting: int | None = None
     synchronous_in_force: int | None = None
     safety_settings: dict[str, str] = Field(default_factory=dict)
+    shared_digest: str | None = None
+    """Of its copy of the `SharedState`."""
+    is_paused: bool = False
 
     @field_validator("phase", mode="before")
     @classmethod

@@ -15,6 +15,7 @@ class WarningCode(StrEnum):
     SETTINGS_DIFFER = "settings_differ"
     DUPLICATE_NAME = "duplicate_name"
     REPLICA_DIVERGED = "replica_diverged"
+    PAUSED = "paused"
     NO_PG_WALDUMP = "no_pg_waldump"
     ACCESS_WIDENED = "access_widened"
     CONFIGURATION_MISSING = "configuration_missing"

@@ -7,6 +7,7 @@ from agent.cluster.operations.runner import OperationRunner
 from agent.cluster.operations.takeover import Takeover
 from agent.cluster.peers.registry import PeerRegistry
 from agent.cluster.peers.reports import ReportBuilder
+from agent.cluster.peers.sharing import StateSharing
 from agent.cluster.replication.slots import Slots
 from agent.cluster.replication.wal_comparison import WalComparison
 from agent.member.maintenance import PrimaryMaintenance
@@ -25,6 +26,7 @@ from agent.wire.peer import (
     TakeOverRequest,
     VoteRequest,
 )
+from agent.wire.shared import SharedState
 from agent.wire.status import ProbeReply
 
 _YES = ProbeReply(ok=True)
@@ -44,6 +46,7 @@ class PeerHandlers:
         maintenance: PrimaryMaintenance,
         comparison: WalComparison,
         directory: OperationDirectory,
+        sharing: StateSharing,
     ) -> None:
         self._member = member
         self._name = member.settings.name
@@ -57,6 +60,7 @@ class PeerHandlers:
         self._maintenance = maintenance
         self._comparison = comparison
         self._directory = directory
+        self._sharing = sharing
 
     async def news(self, report: Report) -> Report:
         self._peers.note_caller(report.name)
@@ -119,6 +123,8 @@ class PeerHandlers:
     async def release_key(self, request: KeyRequest) -> ProbeReply:
         self._directory.release(request)
         return _YES
+    async def shared(self, theirs: SharedState) -> SharedState:
+        return await self._sharing.answer(theirs)
 
     def _check_addressee(self, name: str) -> None:
         """An address can come to lead to another member."""

@@ -2,10 +2,10 @@
 
 from agent.cluster.ledger import Ledger
 from agent.cluster.peers.known import KnownMembers
+from agent.cluster.shared_state import SharedStateStore
 from agent.member.member import Member
 from agent.postgres.sample import Sample
 from agent.rules.replication import SLOT_PREFIX
-from agent.settings.safety import safety_settings
 from agent.wire.lsn import parse_lsn
 from agent.wire.peer import DataState, Report
 from agent.wire.status import Phase, Role
@@ -15,9 +15,9 @@ _STREAM_SILENCE_SECONDS = 15
 
 
 class ReportBuilder:
-    def __init__(self, member: Member, known: KnownMembers, ledger: Ledger) -> None:
+    def __init__(self, member: Member, known: KnownMembers, ledger: Ledger, shared: SharedStateStore) -> None:
         self._ledger = ledger
-        self._safety_settings = safety_settings(member.settings)
+        self._shared = shared
         self._member = member
         self._known = known
         self._serial = 0
@@ -91,11 +91,13 @@ class ReportBuilder:
                 sample and sample.is_primary and len(self._confirming(sample)) < member.sync_standbys.number
             ),
             confirming=self._confirming(sample) if sample and sample.is_primary else (),
-            synchronous_setting=settings.synchronous_replicas,
+            synchronous_setting=member.live.current.synchronous_replicas,
             synchronous_in_force=member.sync_standbys.number
             if member.could_write
             else member.sync_standbys.last_in_force,
-            safety_settings=self._safety_settings,
+            safety_settings=member.live.safety_settings,
+            shared_digest=self._shared.digest,
+            is_paused=self._shared.is_paused,
         )
 
     def _wal_digest(self, sample: Sample | None) -> tuple[int, int, str] | None:

@@ -7,7 +7,6 @@ from agent.member.member import Member
 from agent.rules import quorum
 from agent.rules.lease import LeaseRecord
 from agent.rules.replication import SyncStandbys
-from agent.settings.safety import safety_settings
 from agent.wire.peer import Report
 from agent.wire.warnings import StatusWarning, WarningCode
 
@@ -28,19 +27,23 @@ class SynchronousReplicas:
         self._member = member
         self._peers = peers
         self._others_settings: dict[str, int] = {}
-        """As heard since this agent started, so that a lowered setting and a restart free a lone survivor."""
-        self._own_settings = safety_settings(member.settings)
+        """As heard since this agent started, or since its own setting was last lowered."""
         self._in_force = member.settings.synchronous_replicas
+        self._own_setting = member.settings.synchronous_replicas
         member.warnings.add_source(self._warnings)
 
     @property
     def wanted(self) -> int:
         """The number that this member goes by as the primary."""
-        own = self._member.settings.synchronous_replicas
+        own = self._member.live.current.synchronous_replicas
         return quorum.agreed_replicas(own, self._in_force, self._others_settings.values())
 
     def review(self, names: tuple[str, ...], record: LeaseRecord | None, *, is_leader: bool) -> None:
         member, others = self._member, self._peers.live_reports()
+        before, self._own_setting = self._own_setting, member.live.current.synchronous_replicas
+        if self._own_setting < before:
+            # The edit is meant for every member, and those that are gone can never say that they have it.
+            self._others_settings = {}
         if not (could_write := member.could_write):
             self._in_force = quorum.number_in_force(self._in_force, record, member.upstream.primary_report, others)
         candidates = {known.name for known in self._peers.known.members if known.is_candidate}
@@ -58,4 +61,4 @@ class SynchronousReplicas:
 
     def _warnings(self) -> Iterable[StatusWarning]:
         is_candidate = self._member.settings.candidate
-        return differing_settings(self._own_settings, self._peers.live_reports() if is_candidate else ())
+        return differing_settings(self._member.live.safety_settings, self._peers.live_reports() if is_candidate else ())

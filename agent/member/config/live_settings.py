@@ -1,4 +1,4 @@
-"""The `parameters` and `pg_hba` in force: checked before use, with the last good ones kept to fall back on."""
+"""The settings that change while the agent runs. The last good `parameters` and `pg_hba` are kept to fall back on."""
 
 import logging
 from collections.abc import Iterator
@@ -9,9 +9,11 @@ from pydantic import Field
 from agent.member.interfaces import StateStore
 from agent.postgres.config import UserConfig
 from agent.settings.model import Settings
+from agent.settings.safety import safety_settings
 from agent.wire.base import Model
 
 log = logging.getLogger(__name__)
+LIVE_ROLE_SETTINGS = ("failover", "synchronous_replicas")
 
 
 class _Saved(Model):
@@ -38,6 +40,9 @@ class LiveSettings:
     def __init__(self, settings: Settings, state: StateStore) -> None:
         self._good = state.open("settings.json", _LastGood())
         self.config = user_config(settings)
+        self.current = settings
+        """Those that the agent started with, but for `LIVE_ROLE_SETTINGS`."""
+        self.safety_settings = safety_settings(settings)
         self.error: str | None = None
         self.reloads = 0
         self.pending_agent_restart: list[str] = []
@@ -61,6 +66,10 @@ class LiveSettings:
             yield
         finally:
             self.config = before
+
+    def adopt_role_settings(self, settings: Settings) -> None:
+        self.current = self.current.model_copy(update={key: getattr(settings, key) for key in LIVE_ROLE_SETTINGS})
+        self.safety_settings = safety_settings(self.current)
 
     def note_reload(self) -> None:
         self.reloads += 1
