@@ -7,7 +7,6 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from agent.api.dispatch import Dispatcher
@@ -19,10 +18,13 @@ from agent.cluster.control.plane import ControlPlane
 from agent.cluster.control.static import StaticControlPlane
 from agent.cluster.controller import RoleController
 from agent.cluster.failover import Failover
+from agent.cluster.history import HistoryRecorder
 from agent.cluster.ledger import Ledger
 from agent.cluster.operations.commands import Commands, Reload
 from agent.cluster.operations.directory import OperationDirectory
+from agent.cluster.operations.forget import Forget
 from agent.cluster.operations.local import LocalOperations
+from agent.cluster.operations.pause import Pausing
 from agent.cluster.operations.promote import Promote
 from agent.cluster.operations.promotion import Promoter
 from agent.cluster.operations.runner import OperationRunner
@@ -32,7 +34,7 @@ from agent.cluster.peers.forwarding import Forwarder
 from agent.cluster.peers.handlers import PeerHandlers
 from agent.cluster.peers.join import ask_to_join
 from agent.cluster.peers.known import KnownMembers
-from agent.cluster.peers.overview import describe_cluster
+from agent.cluster.peers.overview import Overview
 from agent.cluster.peers.poller import PeerPoller
 from agent.cluster.peers.registry import PeerRegistry
 from agent.cluster.peers.reports import ReportBuilder
@@ -61,7 +63,7 @@ from agent.system import clock, randomness
 from agent.system.waiting import PeriodicTask, TaskOwner
 from agent.wire.errors import OperationalError
 from agent.wire.join import JoinReply
-from agent.wire.status import Phase, Status
+from agent.wire.status import Phase, Role, Status
 
 log = logging.getLogger("agent")
 _FINAL_REPORT_SECONDS = 0.5
@@ -97,10 +99,10 @@ class Agent:
             member, config, health, self._join, self._may_start_primary, until_bootstrapped=until_bootstrapped
         )
 
-        ledger, known = Ledger(member), KnownMembers(member)
         self._shared = shared = SharedStateStore(member)
+        ledger, known = Ledger(member), KnownMembers(member, shared)
         self._reports = reports = ReportBuilder(member, known, ledger, shared)
-        self._peers = peers = PeerRegistry(member, known, reports, network)
+        self._peers = peers = PeerRegistry(member, known, reports, shared, network)
         self._operations = operations = OperationRunner(
             host.state, tasks, member.changed.notify, member.warnings.current
         )
@@ -108,7 +110,7 @@ class Agent:
         sharing = StateSharing(member, shared, peers)
         control: ControlPlane
         if lease_backend:
-            holder = LeaseHolder(member, peers, ledger, synchronous, operations, lease_backend, health.task)
+            holder = LeaseHolder(member, peers, ledger, synchronous, shared, operations, lease_backend, health.task)
             control = LeaseControlPlane(member, holder, lease_backend.discovery, ledger)
         elif settings.control_plane == "none":
             control = StaticControlPlane(member, peers, synchronous)
@@ -118,7 +120,7 @@ class Agent:
 
         selector = UpstreamSelector(member, control, peers, reports, ledger, comparison)
         promoter = Promoter(member, control, peers, reports, ledger, selector)
-        failover = Failover(member, health, control, peers, reports, operations, promoter)
+        failover = Failover(member, health, control, peers, reports, operations, promoter, shared)
         self._controller = controller = RoleController(member, control, peers, reports, selector, operations, failover)
         self._promote = Promote(member, control, peers, reports, synchronous, controller, promoter)
         self._switchover = Switchover(member, control, peers, reports)
@@ -127,10 +129,25 @@ class Agent:
         self._forwarder = Forwarder(member, peers, reports, network)
         self._directory = directory = OperationDirectory(member, peers, operations, self._forwarder, tasks)
         self._peer_handlers = PeerHandlers(
-            member, control, peers, reports, ledger, operations, takeover, slots, maintenance, comparison, directory, sharing
+            member,
+            control,
+            peers,
+            reports,
+            ledger,
+            operations,
+            takeover,
+            slots,
+            maintenance,
+            comparison,
+            directory,
+            sharing,
         )
         self._status = StatusBuilder(member, health, config, tasks, peers.ask)
+        self._overview = Overview(member, peers, self._status, shared, sharing)
+        self._pausing = Pausing(member, control, peers, shared, sharing)
+        self._forget = Forget(member, control, peers, reports, shared, sharing, slots)
         self._periodic_tasks = [
+            *(synchronous.task, HistoryRecorder(member, control, shared, tasks).task),
             *(health.task, maintenance.task, selector.task, slots.task, PeerPoller(member, peers, tasks).task),
             *(
                 comparison.task,
@@ -146,11 +163,19 @@ class Agent:
         member, peers, operations = self.member, self._peers, self._operations
         operations.report_to(metrics.observe_operation)
         commands = Commands(
-            member, peers, self._reports, operations, self._promote, self._switchover, self._local, reload
+            member,
+            peers,
+            self._reports,
+            operations,
+            self._promote,
+            self._switchover,
+            self._local,
+            self._pausing,
+            self._forget,
+            reload,
         )
-        overview = partial(describe_cluster, member, peers, self._status)
         dispatcher = Dispatcher(member.settings.name, commands, operations, self._directory, self._forwarder)
-        return Api(member, self._status, overview, operations, dispatcher, self._peer_handlers, metrics)
+        return Api(member, self._status, self._overview, operations, dispatcher, self._peer_handlers, metrics)
 
     async def _join(self, primary: WalSource) -> JoinReply:
         return await ask_to_join(self._peers, self._reports, primary)
@@ -179,7 +204,7 @@ class Agent:
             lease_seconds_left=seconds_left,
             lease_renewal_failures=failed_renewals,
             control_plane_up=not self._control.view().unavailable,
-            synchronous_wanted=member.sync_standbys.number,
+            synchronous_wanted=member.sync_standbys.required,
             settings_valid=member.live.error is None,
             reloads=member.live.reloads,
         )
@@ -245,7 +270,12 @@ class Agent:
         member, operations = self.member, self._operations
         patience = member.settings.stop_timeout * SHARE_OF_STOP_TIMEOUT
         await member.changed.until(lambda: not operations.changing_roles, min(patience / 2, _OPERATION_AT_EXIT_SECONDS))
-        if member.settings.hands_over and member.observer.is_primary and self._peers.addresses():
+        if (
+            member.settings.hands_over
+            and not self._shared.is_paused
+            and member.observer.is_primary
+            and self._peers.addresses()
+        ):
             run = operations.start("handover", self._switchover.run_at_exit, changes_roles=True)
             await run.changed.until(lambda: run.is_over, member.shutdown.seconds_left(patience))
             if run.is_refusal and run.operation.error:
@@ -259,7 +289,16 @@ class Agent:
             async with asyncio.timeout(
                 max(self.member.shutdown.seconds_left(_DRAIN_SECONDS), _FINAL_REPORT_SECONDS / 2)
             ):
-                await asyncio.gather(self._peers.ask(timeout=_FINAL_REPORT_SECONDS), self._control.release_at_exit())
+                await asyncio.gather(self._tell_those_who_answer(), self._control.release_at_exit())
+
+    async def _tell_those_who_answer(self) -> None:
+        """One that is away must not get the final report later, or the next run would have to wait for it."""
+        peers, began_at = self._peers, self.member.shutdown.began_at
+        if self.member.intent.role is Role.PRIMARY:
+            if unheard := [peer.address for peer in peers.live().values() if peer.heard_at < began_at]:
+                await peers.ask(unheard, _FINAL_REPORT_SECONDS / 2)
+            self._reports.send_final_report_to(peers.heard_since(began_at))
+        await peers.ask(timeout=_FINAL_REPORT_SECONDS)
 
 
 def _match_intent_to_data(member: Member) -> None:

@@ -198,7 +198,7 @@ class StatusBuilder:
     def _concern(self, sample: Sample) -> str | None:
         member = self._member
         if sample.is_primary:
-            wanted = member.sync_standbys.number
+            wanted = member.sync_standbys.required
             confirming = sum(sender["syncState"] in ("sync", "quorum") for sender in sample.senders)
             if confirming < wanted:
                 return f"commits wait: {confirming} of the {wanted} synchronous replicas they need are streaming"

@@ -19,6 +19,7 @@ from agent.api.routes import ROUTES, Route
 from agent.client import CLUSTER_HEADER, FORWARDED_HEADER, MEMBER_HEADER
 from agent.cluster.operations.runner import OperationRunner
 from agent.cluster.peers.handlers import PeerHandlers
+from agent.cluster.peers.overview import Overview
 from agent.member.member import Member
 from agent.settings.values import parse_duration
 from agent.status import StatusBuilder
@@ -27,7 +28,7 @@ from agent.system.log import redact
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.keys import LONGEST_KEY
 from agent.wire.operations import Request
-from agent.wire.status import ClusterReply, ProbeReply
+from agent.wire.status import ProbeReply
 from probes.kubelet import why_not_ready
 
 _LARGEST_BODY = 64 << 10
@@ -52,7 +53,7 @@ class Api:
         self,
         member: Member,
         status: StatusBuilder,
-        describe_cluster: Callable[[], Awaitable[ClusterReply]],
+        overview: Overview,
         operations: OperationRunner,
         dispatcher: Dispatcher,
         peer_handlers: PeerHandlers,
@@ -60,7 +61,7 @@ class Api:
     ) -> None:
         self._member = member
         self._status = status
-        self._describe_cluster = describe_cluster
+        self._overview = overview
         self._operations = operations
         self._dispatcher = dispatcher
         self._peer_handlers = peer_handlers
@@ -169,7 +170,10 @@ class Api:
         return self._model(await self._member.archive.backups())
 
     async def _get_cluster(self, _: web.BaseRequest) -> web.Response:
-        return self._model(await self._describe_cluster())
+        return self._model(await self._overview.describe())
+
+    async def _get_history(self, _: web.BaseRequest) -> web.Response:
+        return self._model(await self._overview.history())
 
     async def _get_alive(self, _: web.BaseRequest) -> web.Response:
         return self._reply(_YES)

@@ -13,12 +13,15 @@ from agent.wire.errors import ErrorReply
 from agent.wire.keys import KeyReply, KeyRequest
 from agent.wire.operations import (
     DemoteRequest,
+    ForgetRequest,
     Operation,
+    PauseRequest,
     PromoteRequest,
     ReinitRequest,
     Request,
     SwitchoverRequest,
 )
+from agent.wire.shared import HistoryReply, SharedState
 from agent.wire.status import ClusterReply, ProbeReply, Status
 
 
@@ -107,6 +110,7 @@ ROUTES = (
         "/pg/backups", "backups", "Base backups, and the window that can be restored", {200: BackupsReply}
     ),
     _read_route("/cluster", "cluster", "The primary, and every member's status", {200: ClusterReply}),
+    _read_route("/cluster/history", "history", "The changes of primary, newest first", {200: HistoryReply}),
     _read_route("/healthz", "alive", "200 while the agent works, whatever PostgreSQL does", {200: ProbeReply}),
     _read_route("/startupz", "alive", "The same, for a startup probe", {200: ProbeReply}),
     _read_route("/readyz", "ready", "200 when clients should be sent here", _PROBE_REPLIES),
@@ -145,6 +149,14 @@ ROUTES = (
     _operation_route(
         "/cluster/switchover", "Move the primary's role, losing nothing", SwitchoverRequest, Place.CLUSTER
     ),
+    _operation_route("/cluster/pause", "Stop automatic failovers and restarts", PauseRequest, Place.CLUSTER),
+    _operation_route("/cluster/resume", "End a pause", place=Place.CLUSTER),
+    _operation_route(
+        "/cluster/forget",
+        "Drop a member that is gone from the quorum, the slots and the status",
+        ForgetRequest,
+        Place.PRIMARY,
+    ),
     _operation_route("/pg/fence", "Keep PostgreSQL down, across restarts too"),
     _operation_route("/pg/unfence", "Let PostgreSQL run again"),
     _operation_route("/pg/restart", "Restart PostgreSQL"),
@@ -169,5 +181,6 @@ ROUTES = (
     ),
     _peer_route("claim-key", KeyRequest, KeyReply, "Says what is known of an idempotency key, and notes the claim"),
     _peer_route("release-key", KeyRequest, ProbeReply, "Forgets a claim that started no operation"),
+    _peer_route("shared", SharedState, SharedState, "Merges copies of the cluster's shared state"),
     _peer_route("confirm", peer.FailsafeRequest, ProbeReply, "Promises not to contend for the Lease"),
 )

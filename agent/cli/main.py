@@ -21,6 +21,7 @@ _MODULES = {
     "wait-proxy": "wait_proxy",
     "doctor": "doctor",
     **dict.fromkeys(_CLIENTS, "clients"),
+    **dict.fromkeys(("pause", "resume", "forget", "history"), "cluster"),
     "archive": "archive",
 }
 _INSTALL_THEIR_OWN_HANDLERS = ("run", "bootstrap", "wait-proxy")

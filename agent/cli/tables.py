@@ -51,6 +51,9 @@ def cluster_view(cluster: ClusterReply) -> RenderableType:
         if sender.sync_state in ("sync", "quorum")
     }
     notes = [] if cluster.primary else ["No member is the primary."]
+    if cluster.paused:
+        end = f"{cluster.paused_until[:19]}Z" if cluster.paused_until else "it is resumed"
+        notes.append(f"The cluster is paused until {end}.")
     rows = []
     for member in members:
         if isinstance(member, SilentMember):

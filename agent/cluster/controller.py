@@ -17,7 +17,7 @@ from agent.cluster.replication.upstream import UpstreamSelector
 from agent.control.interfaces import StoreError
 from agent.control.lease import Conflict
 from agent.member.member import Member
-from agent.rules import duty, startup, timings
+from agent.rules import duty, history, startup, timings
 from agent.rules.control import DECIDE_AGAIN, NOTHING_TO_DO, ControlView, Wait
 from agent.rules.duty import Duty, Situation
 from agent.rules.handover import wait_for_outcome
@@ -26,6 +26,7 @@ from agent.rules.startup import Follow, Members, Proceed
 from agent.rules.wal import LostWal, find_own_loss
 from agent.system import clock
 from agent.system.waiting import PeriodicTask
+from agent.wire.base import rfc3339
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import PromoteRequest
 from agent.wire.peer import DataState
@@ -77,6 +78,7 @@ class RoleController:
             (member.observer.sample is None, member.observer.is_wal_end_due),
             # A failover that fails chooses its own pause, so its end must not start the next.
             operation if operation and operation.kind != "failover" else None,
+            self._failover.is_paused,
             {(r.session, r.role, r.holding, r.wal_end == 0) for r in self._peers.live_reports()},
             view.lease and (observed and (observed.holder, observed.version is None), view.unavailable, view.pods),
         )
@@ -222,7 +224,9 @@ class RoleController:
             return Wait(decision.reason)
         if decision is not Proceed.NOW:
             return decision
+        promotion = history.of_bootstrap(rfc3339(clock.wall_time()), is_restore=bool(member.settings.restore_from))
         member.intents.apply(Intent.as_primary)
+        member.intents.apply(Intent.with_promotion, promotion)
         try:
             await self._control.acquire_to_bootstrap(view)
         except OperationalError:

@@ -8,6 +8,7 @@ from agent.cluster.operations.promotion import Promoter, until_primary
 from agent.cluster.operations.runner import OperationRun, OperationRunner, Result
 from agent.cluster.peers.registry import PeerRegistry, PollResult
 from agent.cluster.peers.reports import ReportBuilder
+from agent.cluster.shared_state import SharedStateStore
 from agent.member.health import HealthMonitor
 from agent.member.member import Member
 from agent.rules import failover as rules
@@ -32,6 +33,7 @@ class Failover:
         reports: ReportBuilder,
         operations: OperationRunner,
         promoter: Promoter,
+        shared: SharedStateStore,
     ) -> None:
         self._member = member
         self._health = health
@@ -40,6 +42,7 @@ class Failover:
         self._reports = reports
         self._operations = operations
         self._promoter = promoter
+        self._shared = shared
         self._free_since: tuple[object, float] = (None, 0)
         """The state of the Lease, and when it was first found free."""
         self._ineligible_until = 0.0
@@ -48,16 +51,20 @@ class Failover:
     def _is_automatic(self) -> bool:
         return self._member.live.current.failover == "automatic"
 
+    @property
+    def is_paused(self) -> bool:
+        return self._shared.is_paused
+
     def resign_if_unable_to_serve(self, view: ControlView) -> None:
         member, lease_timings = self._member, self._member.permit.timings
-        if not self._is_automatic or not lease_timings:
+        if not self._is_automatic or self._shared.is_paused or not lease_timings:
             return
         reason = rules.why_unable_to_serve(self._health.primary_health(), lease_timings.duration)
         if reason and rules.has_successor(self._reports.from_memory(), self._peers.live_reports(), view):
             log.error("giving up the role, since %s", reason)
             self._ineligible_until = clock.now() + lease_timings.ineligible_after_resigning
             member.intents.apply(Intent.following, None)
-            self._control.resign()
+            self._control.resign(reason)
 
     async def contend(self, view: ControlView, show: Callable[[Wait], None]) -> Wait:
         """For a replica: takes the Lease if it is free, and if this member is the one to."""
@@ -66,7 +73,7 @@ class Failover:
             await self._control.read()
         lease = self._control.view().lease
         assert lease and lease.observed
-        if wait := rules.wait_for_free_lease(lease, is_automatic=self._is_automatic):
+        if wait := rules.wait_for_free_lease(lease, is_automatic=self._is_automatic, is_paused=self._shared.is_paused):
             return wait
         if self._free_since[0] != lease.observed.since:
             self._free_since = lease.observed.since, clock.now()
@@ -101,6 +108,8 @@ class Failover:
         return await until_primary(member)
 
     async def ask_replica_to_take_over(self) -> Wait:
+        if self._shared.is_paused:
+            return Wait("the cluster is paused; run `pgpod resume`, or `pgpod promote` on a replica")
         polled = await self._peers.ask()
         if not (replica := rules.replica_to_ask(self._reports.from_memory(), list(polled.answers.values()))):
             return Wait("no replica can take over yet")

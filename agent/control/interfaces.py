@@ -75,6 +75,9 @@ class Discovery(Protocol):
     async def label(self, name: str, role: Role, address: str | None = None) -> None:
         """Raises `StoreError`."""
 
+    async def post_event(self, name: str, reason: str, message: str, *, is_warning: bool) -> None:
+        """About that member, for people to read. Raises `StoreError`."""
+
 
 @dataclass(frozen=True)
 class LeaseBackend:

@@ -73,7 +73,12 @@ class Lease:
         """Takes or renews it; creates it where `version` is None. Raises `Conflict` or `StoreError`."""
         sent_at = clock.now()
         record = record.replace(
-            leader=self.identity, lock_id=self._lock_id, is_released=False, is_final=False, successor=None
+            leader=self.identity,
+            lock_id=self._lock_id,
+            is_released=False,
+            is_final=False,
+            successor=None,
+            release_reason=None,
         )
         await self._write(self.identity, record, version)
         self.extend(sent_at)

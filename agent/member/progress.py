@@ -76,7 +76,7 @@ class ProgressMonitor:
         activity = await member.database.activity()
         stopped = {pid: kind for pid, kind in activity.processes.items() if member.postmaster.is_process_stopped(pid)}
         senders = [sender for sender in sample.senders if sender["syncState"] in ("sync", "quorum")]
-        synchronous = member.sync_standbys.number
+        synchronous = member.sync_standbys.required
         flushed = sorted((parse_lsn(sender["flushLsn"] or "0/0") for sender in senders), reverse=True)
         is_confirmable = activity.waits_for_replicas and 0 < synchronous <= len(senders)
         return judge_primary(

@@ -11,11 +11,12 @@ class Shutdown:
         self._changed = changed
         self.has_begun = False
         """A signal has come. The server may still run, until its role is handed over."""
+        self.began_at = math.inf
         self.stops_server = False
         self.deadline = math.inf
 
     def begin(self, seconds: float) -> None:
-        self.has_begun, self.deadline = True, clock.now() + seconds
+        self.has_begun, self.began_at, self.deadline = True, clock.now(), clock.now() + seconds
         self._changed.notify()
 
     def stop_server(self) -> None:

@@ -84,6 +84,16 @@ class Sample:
     parameters_hash: str = ""
     base_backups: list[dict[str, Any]] = field(default_factory=list)
 
+    @property
+    def flushed_by_replicas(self) -> dict[str, int]:
+        """By application name. A replica that reports more than it was sent has other WAL, and is left out."""
+        return {
+            sender["applicationName"]: flushed
+            for sender in self.senders
+            if sender["flushLsn"]
+            and (flushed := parse_lsn(sender["flushLsn"])) <= parse_lsn(sender["receivedLsn"] or "0/0")
+        }
+
     @classmethod
     def parse(cls, taken_at: float, values: list[Any], *, is_out_of_connections: bool = False) -> "Sample":
         in_recovery, position, replayed, wal_file, is_paused, receiver, senders, slots, configured_at = values[:9]

@@ -75,12 +75,15 @@ def has_successor(me: Report, others: Sequence[Report], control: ControlView) ->
     return bool(record and not control.unavailable and choose(in_same_cluster(me, others), record.members))
 
 
-def wait_for_free_lease(lease: LeaseView, *, is_automatic: bool) -> Wait | None:
+_PAUSED = Wait("the Lease is free and the cluster is paused; run `pgpod resume`, or `pgpod promote` on one member")
+
+
+def wait_for_free_lease(lease: LeaseView, *, is_automatic: bool, is_paused: bool = False) -> Wait | None:
     if lease.seconds_until_free:
         return Wait(seconds=lease.seconds_until_free + timings.TIMER_SLACK)
     if not is_automatic:
         return Wait("the Lease is free and PGPOD_FAILOVER is manual; run `pgpod promote` on one member")
-    return None
+    return _PAUSED if is_paused else None
 
 
 def why_not_contend(
@@ -89,6 +92,9 @@ def why_not_contend(
     """Only members that the Lease records contend, the best first, so that they do not turn each other down."""
     if rival := next((other for other in answers if other.may_write), None):
         return Wait(f"the Lease has run out, but {rival.name} is still the primary")
+    # This member may have been away when the cluster was paused.
+    if any(report.is_paused for report in (me, *in_same_cluster(me, answers))):
+        return _PAUSED
     record = control.last_record
     staying = [report for report in (me, *in_same_cluster(me, answers)) if not control.is_leaving(report.name)]
     ranked = choose(staying, record.members if record else None)
@@ -104,4 +110,4 @@ def why_not_contend(
 def replica_to_ask(me: Report, answers: Sequence[Report]) -> Report | None:
     """For a former primary that has lost WAL. That replica checks all that it does for any promotion."""
     others = in_same_cluster(me, answers)
-    return None if any(other.may_write for other in others) else next(iter(choose(others)), None)
+    return None if any(other.may_write or other.is_paused for other in others) else next(iter(choose(others)), None)

@@ -27,7 +27,7 @@ def ranked_candidates(
     """Best first. Raises `Refusal` if there is none."""
     staying = [other for other in in_same_cluster(me, answers) if not control.is_leaving(other.name)]
     # One that does not stream may only be reconnecting. The catch-up tells, before writes are stopped.
-    if ranked := sorted(choose(staying), key=lambda other: (not other.is_streaming, -other.replayed)):
+    if ranked := sorted(choose(staying), key=lambda other: not other.is_streaming):
         return ranked
     whys = [f"{r.name}: {why_not_candidate(me, r, control) or 'PGPOD_CANDIDATE is false'}" for r in answers]
     found = "; ".join([*whys, *why_unreachable]) or "there is no other member"

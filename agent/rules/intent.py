@@ -25,6 +25,17 @@ class Handover(Model):
     address: str
 
 
+class Promotion(Model):
+    """Why this member took the role, kept until that is in the cluster's history."""
+
+    time: str
+    kind: str
+    cause: str
+    former: str | None = None
+    is_lossless: bool = False
+    """It is known to have all the WAL of the primary before it."""
+
+
 class Intent(Model):
     # What a later release adds survives a return to this one.
     model_config = ConfigDict(extra="allow")
@@ -56,6 +67,7 @@ class Intent(Model):
     """This replica has other WAL than its primary on one timeline, and waits for a person."""
     has_stray_wal: bool = False
     """This data took writes apart from the cluster: it was promoted by hand, or is a copy that was run elsewhere."""
+    promotion: Promotion | None = None
 
     @property
     def wants_writes(self) -> bool:
@@ -72,7 +84,9 @@ class Intent(Model):
     # Roles
 
     def following(self, upstream: str | None, chosen_on_timeline: int = 0) -> "Intent":
-        return self._replace(role=Role.REPLICA, upstream=upstream, chosen_on_timeline=chosen_on_timeline, handover=None)
+        return self._replace(
+            role=Role.REPLICA, upstream=upstream, chosen_on_timeline=chosen_on_timeline, handover=None, promotion=None
+        )
 
     def as_primary(self) -> "Intent":
         """The member opens without a promotion: after initdb, or again on the timeline that it led."""
@@ -90,6 +104,12 @@ class Intent(Model):
             is_diverged=False,
             has_stray_wal=False,
         )
+
+    def with_promotion(self, promotion: Promotion) -> "Intent":
+        return self._replace(promotion=promotion)
+
+    def promotion_recorded(self, promotion: Promotion) -> "Intent":
+        return self._replace(promotion=None) if self.promotion == promotion else self
 
     def promotion_undone(self, before: "Intent") -> "Intent":
         """The disk refused the promotion's intent, so PostgreSQL was never told."""

@@ -16,6 +16,7 @@ from agent.rules.timings import LeaseTimings
 from agent.wire.base import Model
 from agent.wire.errors import Code, Refusal
 from agent.wire.peer import Report
+from agent.wire.shared import Pause
 
 _FORMAT = 1
 _FORKS_KEPT = 32
@@ -62,13 +63,20 @@ class LeaseRecord(Model):
     flushed: dict[str, int] = Field(default_factory=dict)
     """How far each replica has confirmed on this timeline. One that has less is an old copy."""
 
+    lowered_to: int | None = None
+    """With `synchronous_mode: preferred`, how many confirm a commit while too few replicas are there."""
+    pause: Pause | None = None
+    """The leader's copy, for a replica that can reach no other member."""
+    release_reason: str | None = None
+
     def replace(self, **changes: object) -> "LeaseRecord":
         return self.model_copy(update=changes)
 
     @property
     def urgent_part(self) -> object:
         """What is written as soon as it changes, and not at the next renewal."""
-        return self.members, self.system_id, self.timeline, self.synchronous, self.synchronous_in_force
+        quorum = self.members, self.synchronous, self.synchronous_in_force, self.lowered_to
+        return quorum, self.system_id, self.timeline, self.pause
 
 
 def read_record(text: str | None) -> tuple[LeaseRecord | None, bool]:
@@ -186,7 +194,9 @@ def record_for_new_holder(
         # With data but no record, earlier commits are known to be on this member only.
         members, promised = {name, *present}, 0 if has_data else synchronous
     record = found or LeaseRecord()
-    return record.replace(members=tuple(sorted(members)), synchronous=promised, synchronous_in_force=synchronous)
+    return record.replace(
+        members=tuple(sorted(members)), synchronous=promised, synchronous_in_force=synchronous, lowered_to=None
+    )
 
 
 def is_final_position(record: LeaseRecord, system_id: str, last_checkpoint: tuple[int, int]) -> bool:

@@ -109,3 +109,10 @@ def number_to_configure(wanted: int, record: LeaseRecord | None, *, is_leader: b
     if record and is_leader and record.synchronous_in_force is not None:
         return record.synchronous_in_force
     return max(wanted, record.synchronous if record else 0)
+
+
+def lowering_to_configure(wanted: int | None, record: LeaseRecord | None, *, is_leader: bool) -> int | None:
+    """With the Lease, PostgreSQL goes by a lower number only while that is both wanted and on record."""
+    if not record or wanted is None:
+        return wanted
+    return max(wanted, record.lowered_to) if is_leader and record.lowered_to is not None else None

@@ -64,6 +64,14 @@ class SyncStandbys:
     names: tuple[str, ...] = ()
     last_in_force: int = field(default=0, compare=False)
     """The number that the present or the last primary went by."""
+    is_preferred: bool = False
+    lowered_to: int | None = None
+    """Only on a primary in the mode `preferred`, while too few replicas are there."""
+
+    @property
+    def required(self) -> int:
+        """What PostgreSQL is to go by."""
+        return self.number if self.lowered_to is None else min(self.number, self.lowered_to)
 
 
 @dataclass(frozen=True)
@@ -98,8 +106,9 @@ def replication_settings(
     is_candidate: bool,
     has_new_primary: bool,
 ) -> ReplicationSettings:
+    number = sync.number if intent.role is Role.REPLICA else sync.required
     # A standby carries the synchronous setting too, so that it is in force from the first commit after a promotion.
-    wanted = ReplicationSettings(sync.number, sync.names if sync.number else ())
+    wanted = ReplicationSettings(number, sync.names if number else ())
     if intent.role is not Role.REPLICA:
         return wanted
     is_detached = detachment.is_detached

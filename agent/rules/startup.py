@@ -15,6 +15,7 @@ from agent.rules.intent import Intent
 from agent.rules.lease import LeaseView
 from agent.rules.replication import SyncStandbys
 from agent.rules.wal import LostWal, unheard_replicas
+from agent.rules.witness import Proof, proof_by_witness
 from agent.wire.errors import Code, OperationalError
 from agent.wire.operations import PromoteRequest
 from agent.wire.peer import DataState, Report
@@ -167,8 +168,11 @@ def decide_opening(
     if lease and lease.was_mine:
         # Another member that intends to be the primary steps down when it sees whose the Lease is.
         rivals = [other for other in rivals if other.may_write or other.is_standby]
-    unreachable = {} if force else _answers_needed(members, control, is_asked=request is not None)
-    unheard = [] if force else _replicas_to_compare_with(members, control, sync)
+    has_no_control_plane = not lease and not control.has_operator
+    proof = proof_by_witness(me, members.answers, sync.names) if has_no_control_plane else Proof.NONE
+    unreachable = {} if force else _answers_needed(members, control, proof, is_asked=request is not None)
+    is_whole = force or proof is Proof.NOT_REPLACED_AND_WHOLE
+    unheard = [] if is_whole else _replicas_to_compare_with(members, control, sync)
     if reason := why_not_reopen(me, rivals, unreachable, unheard):
         return Wait(reason, code=Code.PRIMARY_UNREACHABLE if unreachable or unheard else Code.PRIMARY_ALIVE)
     return Proceed.NOW
@@ -187,25 +191,31 @@ def _why_not_named(me: Report, control: ControlView) -> Wait | None:
     return None
 
 
-def _answers_needed(members: Members, control: ControlView, *, is_asked: bool) -> dict[str, str]:
+def _answers_needed(members: Members, control: ControlView, proof: Proof, *, is_asked: bool) -> dict[str, str]:
     """The silent members that may have taken over, for all that the control plane can tell."""
     if control.lease:
         return {} if control.lease.was_mine else _unheard_pods(members, control)
     claimants = unheard_claimants(members.me.timeline, [members.me, *members.answers])
-    return claimants if control.has_operator and not is_asked else {**members.unreachable_candidates, **claimants}
+    if (control.has_operator and not is_asked) or proof is not Proof.NONE:
+        return claimants
+    return {**members.unreachable_candidates, **claimants}
 
 
 def _replicas_to_compare_with(members: Members, control: ControlView, sync: SyncStandbys) -> list[str]:
     """The replicas that must still show that this volume is no old copy."""
     me = members.me
     if not (lease := control.lease):
-        return unheard_replicas(me, members.answers, sync.names, sync.number)
+        # Nothing outside this volume records how far the quorum was lowered, so one replica may have confirmed alone.
+        return unheard_replicas(
+            me, members.answers, sync.names, min(sync.number, 1) if sync.is_preferred else sync.number
+        )
     record = lease.record
     saw_itself_lead = me.has_led and (not record or record.lock_id == me.lock_id)
     has_final_position = record and record.is_final and lease.was_mine
     if (saw_itself_lead or has_final_position) and not me.is_wal_reset:
         return []
-    synchronous = max(record.synchronous if record else 0, min(sync.last_in_force, 1))
+    was_asynchronous = not sync.last_in_force or (record is not None and record.lowered_to == 0)
+    synchronous = max(record.synchronous if record else 0, 0 if was_asynchronous else 1)
     return unheard_replicas(me, members.answers, record.members if record else tuple(control.pods), synchronous)
 
 

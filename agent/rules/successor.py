@@ -10,12 +10,14 @@ from agent.rules.intent import Intent
 from agent.rules.lease import LeaseRecord, identity_of, name_of
 from agent.rules.startup import describe_unreachable, unheard_claimants
 from agent.rules.wal import end_of, unheard_replicas
+from agent.rules.witness import is_final_report
 from agent.settings.values import format_size
 from agent.wire.errors import Code, Refusal
 from agent.wire.lsn import format_lsn
 from agent.wire.peer import DataState, Report
 from agent.wire.status import Phase, Role
 
+_CLOSE_BYTES = 16 << 20
 _FORCE = "or accept the loss with `pgpod promote --force`"
 
 
@@ -39,7 +41,13 @@ def choose(reports: Iterable[Report], eligible: Iterable[str] | None = None) -> 
     names = None if eligible is None else set(eligible)
     fit = (report for report in reports if report.is_candidate and not why_unfit(report))
     ranked = sorted(fit, key=lambda report: (-report.timeline, -report.replayed, -report.position, report.name))
-    return [report for report in ranked if names is None or report.name in names]
+    return by_priority([report for report in ranked if names is None or report.name in names])
+
+
+def by_priority(ranked: Sequence[Report]) -> list[Report]:
+    """Priority decides among those close to the first. Whichever wins fetches the rest, so they are equally safe."""
+    close = [r for r in ranked if r.timeline == ranked[0].timeline and ranked[0].replayed - r.replayed <= _CLOSE_BYTES]
+    return sorted(close, key=lambda report: -report.priority) + [report for report in ranked if report not in close]
 
 
 def next_timeline(me: Report, others: Iterable[Report], reserved_in_lease: int = 0) -> int:
@@ -80,7 +88,7 @@ def terms_for(
     final = {
         address: report
         for address, report in last_reports.items()
-        if would_be_asked and report and report.is_final and report.is_terminating and report.role is Role.PRIMARY
+        if would_be_asked and report and is_final_report(report)
     }
     return Terms(force, synchronous=synchronous, final_reports=final)
 
@@ -132,7 +140,9 @@ def _check_quorum(heard: Sequence[Report], answers: Iterable[Report], record: Le
         return
     # While the quorum is being raised from zero, the leader is needed, unless it is back without its WAL.
     is_leader_lost = any(r.name == name_of(record.leader) and _lacks_wal(r, record) for r in [*heard, *blank])
-    spared = max(record.synchronous, 1 if is_leader_lost and len(record.members) > 1 else 0)
+    # A cluster that chose to lower its quorum wants a person to accept that loss.
+    may_do_without_leader = is_leader_lost and len(record.members) > 1 and record.lowered_to is None
+    spared = max(record.synchronous, 1 if may_do_without_leader else 0)
     needed = len(record.members) - spared
     old_copies = {report.name for report in heard if report is leader or _is_old_copy(report, record)}
     names = {report.name for report in heard} & set(record.members) - old_copies

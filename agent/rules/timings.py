@@ -78,6 +78,8 @@ REPORT_LIFETIME = 30
 FORGET_MEMBER = 1800
 # Replicas that have lost their primary call it every second. A first member that knows no peers gives them time to.
 LISTEN_BEFORE_INITDB = 2.5
+# With `synchronous_mode: preferred`, commits wait this long for a replica before the quorum is lowered.
+LOWER_QUORUM_AFTER = 3
 
 # A vote ends by itself, in case its candidate dies. The candidate relies on it for a little less.
 VOTE = 10

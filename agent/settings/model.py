@@ -212,7 +212,11 @@ class Settings(BaseModel):
     pod_annotations: AbsolutePath = Field("/etc/podinfo/annotations")  # type: ignore[assignment]
     """The downward-API file from which `auto` learns that a sidecar is coming."""
     synchronous_replicas: int = Field(0, ge=0, le=64)
-    """Replicas that must confirm each commit. Never relaxed."""
+    """Replicas that must confirm each commit. Changes live."""
+    synchronous_mode: Annotated[Literal["required", "preferred"], _lower] = "required"
+    """`preferred`: commits wait for fewer replicas while some are away. Changes live."""
+    priority: int = Field(0, ge=-1000, le=1000)
+    """Among equally safe successors, the highest becomes the primary. Changes live."""
     ready_max_lag: Size | None = None
     """A replica further behind is not ready."""
     handover: bool | None = None
@@ -224,7 +228,7 @@ class Settings(BaseModel):
     stop_timeout: Duration = Field("25s")  # type: ignore[assignment]
     """From SIGTERM to the immediate shutdown."""
     failover: Annotated[Literal["automatic", "manual"], _lower] = "automatic"
-    """With `kubernetes`: `automatic` or `manual`."""
+    """With `kubernetes`: `automatic` or `manual`. Changes live."""
     failover_max_lag: Size = Field("16Mi")  # type: ignore[assignment]
     """Asynchronous clusters: no automatic failover that is known to lose more."""
     lease_duration: Duration = Field("10s")  # type: ignore[assignment]

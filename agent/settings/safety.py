@@ -6,6 +6,7 @@ from agent.settings.values import format_size
 
 def safety_settings(settings: Settings) -> dict[str, str]:
     found = {"PGPOD_SYNCHRONOUS_REPLICAS": str(settings.synchronous_replicas)}
+    found["PGPOD_SYNCHRONOUS_MODE"] = settings.synchronous_mode
     if settings.uses_lease:
         found["PGPOD_FAILOVER"] = settings.failover
         found["PGPOD_FAILOVER_MAX_LAG"] = format_size(settings.failover_max_lag)

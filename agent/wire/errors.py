@@ -27,6 +27,7 @@ class Code(StrEnum):
     IS_PRIMARY = "is_primary"
     BEHIND = "behind"
     INVALID_SETTINGS = "invalid_settings"
+    MEMBER_ALIVE = "member_alive"
     KEY_REUSED = "key_reused"
     UNKNOWN_MEMBER = "unknown_member"
     MEMBER_UNREACHABLE = "member_unreachable"

@@ -51,6 +51,16 @@ class ReinitRequest(Request):
     """Delete the data, and earlier copies, instead of setting it aside."""
 
 
+class PauseRequest(Request):
+    seconds: float | None = Field(None, gt=0, le=366 * 86400)
+    """Resume by itself after this long. Left out, the pause has no end."""
+
+
+class ForgetRequest(Request):
+    name: str = Field(min_length=1, max_length=63)
+    """The member that is gone."""
+
+
 class State(StrEnum):
     RUNNING = "running"
     SUCCEEDED = "succeeded"

@@ -31,6 +31,13 @@ class KnownMember(Model):
     is_candidate: bool
 
 
+class LastPrimary(Model):
+    lock_id: str
+    timeline: int
+    final: tuple[int, tuple[str, ...]] | None = None
+    """From its final report: its position, and the members that it told."""
+
+
 class Report(Model):
     """A member's state, as it reports it to the others. Positions are byte offsets in the WAL."""
 
@@ -105,6 +112,12 @@ class Report(Model):
     shared_digest: str | None = None
     """Of its copy of the `SharedState`."""
     is_paused: bool = False
+    priority: int = 0
+    synchronous_mode: str = "required"
+    final_for: tuple[str, ...] = ()
+    """Of a primary that is stopping: the only members that it tells that its position is final."""
+    last_primary: LastPrimary | None = None
+    """What this run of the agent has heard of the last primary."""
 
     @field_validator("phase", mode="before")
     @classmethod

@@ -209,6 +209,9 @@ class SilentMember(Model):
 class ClusterReply(Model):
     primary: str | None
     members: list[Status | SilentMember]
+    paused: bool = False
+    paused_until: str | None = None
+    """RFC 3339; null unless a pause has an end."""
 
 
 class ProbeReply(Model):

@@ -36,6 +36,7 @@ class Store:
         self.pods = {}
         self.is_down = False
         self.watches = []
+        self.events = []
 
     @property
     def record(self):
@@ -213,6 +214,9 @@ class FakeDiscovery(_Client):
     async def label(self, name, role, address=None):
         if not await self._call("label", lambda: self._store.label(name, role, address), _LABEL_SECONDS):
             raise StoreError(f'the API server answers 404: pods "{name}" not found')
+
+    async def post_event(self, name, reason, message, *, is_warning):
+        await self._call("event", lambda: self._store.events.append((name, reason, message)), _LABEL_SECONDS)
 
 
 UNLABELLED = ListedMember(address=None, role=None, is_terminating=False)

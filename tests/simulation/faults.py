@@ -5,6 +5,7 @@ Each strikes at once, and returns what ends it, or None if there is nothing to e
 
 from functools import partial
 
+from agent.settings.model import Settings
 from tests.simulation.network import NEVER, STORE, Fate
 
 
@@ -257,8 +258,43 @@ class Faults:
     def reinit(self, pod):
         return self._send(pod, "reinit", discard=self._chance.random() < 0.3)
 
+    def pause(self, pod):
+        self._world.send(pod, "pause")
+        return partial(self._world.send, self._other(pod), "resume")
+
+    def forget(self, pod):
+        """Mostly one that is away, although it may only be cut off, and will come back."""
+        away = [other for other in self._world.pods.values() if not other.process]
+        self._world.send(
+            self._world.primary or pod, "forget", name=self._chance.choice([*away * 3, self._other(pod)]).name
+        )
+
+    def edit_settings(self, pod):
+        """On each member at its own moment, as a ConfigMap arrives."""
+        world, chance = self._world, self._chance
+        key, value = chance.choice(
+            (
+                ("synchronous_replicas", chance.choice((0, 1, 2))),
+                ("synchronous_mode", chance.choice(("required", "preferred"))),
+                ("failover", "manual"),
+                ("priority", chance.choice((-1, 1))),
+            )
+        )
+        pods = [pod] if key == "priority" else list(world.pods.values())
+        edits = [world.scheduler.after(chance.random(), partial(one.edit_settings, **{key: value})) for one in pods]
+
+        def undo():
+            for edit in edits:
+                edit.cancel()
+            for one in world.pods.values():
+                one.edit_settings(**{key: world.shape.options(one.name).get(key, Settings.model_fields[key].default)})
+
+        return undo
+
     def read_status(self, pod):
-        self._world.get(pod, self._chance.choice(("/pg/status", "/cluster", "/readyz", "/operations/unknown")))
+        self._world.get(
+            pod, self._chance.choice(("/pg/status", "/cluster", "/cluster/history", "/readyz", "/operations/unknown"))
+        )
 
 
 def remove_namesake(world, pod, twin):
@@ -272,6 +308,7 @@ CONDITIONS = {
     "slow_replay": 3, "hold_replay": 3, "delay_streams": 3, "cut_replication": 5, "cut_one_link": 4,
     "cut_from_store": 6, "stop_store": 3, "cut_one_way": 4, "lose_replies": 2, "lose_replies_of_store": 2,
     "disturb_calls": 4, "disturb_next_call": 6, "stall_disk": 2, "slow_disk": 3, "make_read_only": 2,
+    "edit_settings": 5, "pause": 1, "forget": 2,
 }  # fmt: skip
 """What changes no role by itself, and makes the next change harder. The numbers are weights."""
 UPSETS = {
@@ -282,7 +319,7 @@ UPSETS = {
 """What costs a primary its role."""
 OTHERS = {
     "promote": 10, "force_promote": 3, "restart": 3, "reinit": 3, "read_status": 2, "delete_lease": 3,
-    "restore_store": 3, "restart_agent": 8,
+    "restore_store": 3, "restart_agent": 8, "pause": 2, "forget": 4,
 }  # fmt: skip
 NEEDS_LEASE = ("delete_lease", "restore_store", "namesake")
 """Without the Lease the manual promises nothing of a namesake."""

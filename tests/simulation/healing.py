@@ -44,6 +44,8 @@ class _Person:
         for pod, reason in reasons.items():
             if "`pgpod unfence`" in reason:
                 world.send(pod, "unfence")
+            elif any(warning["code"] == "paused" for warning in statuses[pod].get("warnings", ())):
+                world.send(pod, "resume")
             elif "is still there; move it" in reason:
                 world.tell(f"what {pod} has set aside is moved away")
                 pod.volume.set_aside.clear()

@@ -7,6 +7,7 @@ import math
 import traceback
 from collections import defaultdict
 from dataclasses import dataclass, field
+from datetime import datetime
 
 import orjson
 
@@ -14,6 +15,7 @@ from agent.client import FORWARDED_HEADER
 from tests.simulation.volume import position_of
 
 _STATUS_SECONDS = 1.1
+_VOTE_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -72,6 +74,7 @@ class Invariants:
         self._unfences = defaultdict(list)
         """One that overlaps a fence may rightly come after it."""
         self._may_discard = set()
+        self._paused_at = self._resume = None
 
     def _fail(self, invariant, words):
         self._world.fail(invariant, words)
@@ -91,10 +94,19 @@ class Invariants:
 
     def on_new_timeline(self, server):
         self._note_check("no timeline number twice: a promotion")
+        self._check_pause(server.pod)
         earlier = self._timelines.setdefault((server.data.system_id, server.timeline), server)
         if earlier is not server and not self._limits.excuses_reused_timeline(earlier):
             words = f"{server.pod} begins timeline {server.timeline}, as {earlier.pod} did before"
             self._fail("no timeline number twice", words)
+
+    def _check_pause(self, pod):
+        """An election that had its votes before the pause may still end in a promotion."""
+        promotion = pod.intent.get("promotion") or {}
+        if self._paused_at and promotion.get("kind") == "failover" and not self._limits.has_lost_volume:
+            began = datetime.fromisoformat(promotion["time"]).timestamp() - pod.clock["wall_offset"]
+            if began > self._paused_at + _VOTE_SECONDS:
+                self._fail("a pause holds", f"{pod} fails over, although every member was told of a pause")
 
     def on_opening(self, server):
         pod, data = server.pod, server.data
@@ -124,7 +136,7 @@ class Invariants:
         if server is not self._last_opened and not self._limits.excuses_late_commit(commit, self._last_opened):
             self._fail("one writer", f"{server.pod} acknowledges a commit after {self._last_opened.pod} has opened")
         self._check_permission(server)
-        wanted = min(pod.settings.synchronous_replicas for pod in world.pods.values())
+        wanted = self._limits.fewest_replicas
         copies = len({pod.name for pod in record.received_by})
         if copies < max(wanted, replicas):
             self._fail("commits are replicated", f"{commit} has reached {copies} replicas, not {max(wanted, replicas)}")
@@ -158,7 +170,10 @@ class Invariants:
                 self._fail("writable implies permitted", f"{pod} opens, although the operator has not named it")
             return
         known = pod.volume.read_json("members.json").get("members", ())
-        if unheard := {member["name"] for member in known if member["isCandidate"]} - run.heard_from:
+        candidates = {member["name"] for member in known if member["isCandidate"]}
+        if unheard := candidates - run.heard_from:
+            self._note_check("writable implies permitted: it opens on a witness's word")
+        if 2 * len(unheard) > len(candidates):
             self._fail("writable implies permitted", f"{pod} opens with no answer from {sorted(unheard)}")
 
     def _check_handover(self, server):
@@ -270,7 +285,9 @@ class Invariants:
         body = orjson.loads(request.body) if request.method == "POST" and not message else {}
         if body.get("forward") and body.get("member", pod.name) != pod.name:
             return
-        if request.path == "/pg/unfence":
+        if request.path == "/cluster/resume":
+            self._paused_at, self._resume = None, request
+        elif request.path == "/pg/unfence":
             self._fenced.discard(pod)
             self._unfences[pod].append((request, process))
         elif request.path == "/pg/promote":
@@ -297,6 +314,12 @@ class Invariants:
             self._check_promise(pod, "votes")
         elif path == "/pg/fence" and reply.status == 200 and not is_repeat and FORWARDED_HEADER not in reply.headers:
             self._note_fence(pod, arrived_at)
+        elif path == "/cluster/pause" and reply.status == 200 and not is_repeat:
+            result = reply.body["result"]
+            is_after_resume = not self._resume or self._resume.answered_at < arrived_at
+            if is_after_resume and not result["unreachable"] and not result["until"]:
+                self._note_check("a pause holds")
+                self._paused_at = self._world.now
         elif path == "/pg/promote" and reply.status == 409:
             self._limits.note_refusal(request)
         elif is_own_status and self._world.now - max(arrived_at, process.resumed_at) > _STATUS_SECONDS:

@@ -50,6 +50,7 @@ class Limits:
         self._recorded = {}
         """For each timeline, the furthest position that the Lease has had on record, and whether it was final."""
         self.has_lost_lease = self.has_lost_volume = False
+        self._settings = set()
 
     # What happened
 
@@ -76,6 +77,18 @@ class Limits:
 
     def _is_forced(self, moment=None):
         return any(force.until >= (self.world.now if moment is None else moment) for force in self._forces)
+
+    def note_settings(self):
+        """Before each edit, and whenever they are asked for."""
+        pods = self.world.pods.values()
+        self._settings |= {(pod.settings.synchronous_replicas, pod.settings.synchronous_mode) for pod in pods}
+
+    @property
+    def fewest_replicas(self):
+        """That any member's settings have ever let a commit wait for."""
+        if not self._settings:
+            self.note_settings()
+        return min(0 if mode == "preferred" else number for number, mode in self._settings)
 
     def note_pause(self, pod):
         self._paused_at[pod.server] = self.world.now
@@ -159,6 +172,13 @@ class Limits:
             return "whatever force overrides"
         if not any(data.has(commit.record) for data in self.copies()) and commit.replicas:
             return "commits of which every copy is gone"
+        if not commit.replicas and all(number for number, _ in self._settings):
+            # "With `preferred`, commits made while the quorum was lowered to none, if the primary's volume is lost."
+            writer = commit.server.pod
+            is_with_writer = (
+                writer.host in self.world.pods and writer.volume.data and writer.volume.data.has(commit.record)
+            )
+            return None if is_with_writer else "the quorum was lowered, and the primary's volume has lost it"
         if commit.replicas:
             return self._excuse_by_old_copy(commit)
         return self._excuse_for_asynchronous_loss(commit, successor)

@@ -84,6 +84,15 @@ class Pod:
                 self.world.store.set_pod(self.name, UNLABELLED)
             self.start_process().run_agent()
 
+    def edit_settings(self, **changes):
+        """In its file, which a running agent reads again."""
+        self.world.tell(f"the settings of {self} now say {changes}")
+        self.world.limits.note_settings()
+        self.options = self.options | changes
+        self.world.limits.note_settings()
+        if self.process and self.process.core:
+            self.process.loop.call_soon(self.process.core.apply_settings, self.settings)
+
     def kill(self):
         """The agent is PID 1, so PostgreSQL goes with it."""
         self.should_run = self.is_paused = False
@@ -176,7 +185,7 @@ class Process:
         self.resumed_at = 0
         self.was_named = False
         """By the operator, as the primary."""
-        self.api = None
+        self.api = self.core = None
         self.told_to_stop = asyncio.Event()
         self.host = build_host(self)
         self.backend = LeaseBackend(FakeLeaseStore(self), FakeDiscovery(self))
@@ -190,7 +199,7 @@ class Process:
         settings = self.pod.settings
         try:
             backend = self.backend if settings.uses_lease else None
-            core = Agent(settings, Secrets(settings), self.host, FakeNetwork(self), backend)
+            self.core = core = Agent(settings, Secrets(settings), self.host, FakeNetwork(self), backend)
             api = core.make_api(_NoMetrics(), _reload)
             await core.prepare()
             self.api = api

@@ -52,6 +52,8 @@ def draw_shape(chance):
         shape.settings["handover"] = shape.control_plane != "kubernetes"
     if not shape.synchronous and chance.random() < 0.5:
         shape.settings["failover_max_lag"] = chance.choice(("64Ki", "256Ki"))
+    if shape.synchronous and chance.random() < 0.25:
+        shape.settings["synchronous_mode"] = "preferred"
     if chance.random() < 0.2:
         shape.wal_keeps, shape.slot_keeps = chance.choice((0, 16)), chance.choice((16, 10_000))
     return shape
@@ -87,7 +89,7 @@ def _draw_sick_count(shape, chance):
 def _lasting_faults(world, chance, count):
     shape, striker = world.shape, Striker(world, chance)
     world.wait(shape.lease_duration)
-    can_fail_over = fails_over(world) and "failover_max_lag" not in shape.settings
+    can_fail_over = fails_over(world) and not {"failover_max_lag", "synchronous_mode"} & shape.settings.keys()
     replicas = [pod for pod in world.pods.values() if pod is not world.primary]
     sick = chance.sample(replicas, count)
     if sick and can_fail_over and chance.random() < 0.8:

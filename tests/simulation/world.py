@@ -304,7 +304,9 @@ class World:
 
     def send(self, pod, operation, *, key=None, wait="60s", **body):
         """Starts an operation, as a person would. No link of a person's is ever cut."""
-        path = "/cluster/switchover" if operation == "switchover" else f"/pg/{operation}"
+        path = (
+            f"/cluster/{operation}" if operation in ("switchover", "pause", "resume", "forget") else f"/pg/{operation}"
+        )
         self.tell(f"{operation} on {pod} {body or ''}")
         request = Request("POST", f"{path}?wait={wait}", orjson.dumps(body), {"Idempotency-Key": key} if key else None)
         return self._request(pod, request, operation)

@@ -1,5 +1,6 @@
 """The Lease as the control plane: the ways to take it. `lease_holder.py` keeps it from then on."""
 
+import logging
 from collections.abc import Collection, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -20,6 +21,7 @@ from agent.system.waiting import PeriodicTask
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.peer import Report, TakeOverRequest
 
+log = logging.getLogger(__name__)
 _RELEASE_WAIT_SECONDS = 3
 # A member whose disk does not work must leave the Lease to one whose disk does.
 _DISK_SECONDS = 3
@@ -135,9 +137,15 @@ class LeaseControlPlane:
             self._holder.stop_leading()
         return None if state is HandoverState.UNKNOWN else state is not HandoverState.TAKEN
 
-    def resign(self) -> None:
+    def resign(self, reason: str) -> None:
         self._lease.end_write_window()
-        self._holder.stop_leading()
+        self._holder.stop_leading(reason)
+
+    async def post_event(self, reason: str, message: str, *, is_warning: bool) -> None:
+        try:
+            await self._discovery.post_event(self._member.settings.name, reason, message, is_warning=is_warning)
+        except StoreError as error:
+            log.warning("no Event was posted for that: %s", error)
 
     async def release_at_exit(self) -> None:
         await self._holder.release_at_exit()

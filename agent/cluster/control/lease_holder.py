@@ -13,11 +13,14 @@ from agent.cluster.operations.runner import OperationRunner
 from agent.cluster.peers.registry import PeerRegistry
 from agent.cluster.replication.membership import SyncMembership
 from agent.cluster.replication.synchronous import SynchronousReplicas
+from agent.cluster.shared_state import SharedStateStore
 from agent.control.interfaces import LeaseBackend, StoreError
 from agent.control.lease import Conflict, Lease
 from agent.member.member import Member
 from agent.rules import lease as rules
+from agent.rules.history import why_lease_is_released
 from agent.rules.lease import HolderAction, LeaseRecord, LeaseView
+from agent.rules.shared import with_pause
 from agent.rules.timings import LeaseTimings
 from agent.system import clock
 from agent.system.waiting import PeriodicTask
@@ -36,6 +39,7 @@ class LeaseHolder:
         peers: PeerRegistry,
         ledger: Ledger,
         synchronous: SynchronousReplicas,
+        shared: SharedStateStore,
         operations: OperationRunner,
         backend: LeaseBackend,
         check_health: PeriodicTask,
@@ -45,7 +49,9 @@ class LeaseHolder:
         self._peers = peers
         self._ledger = ledger
         self._synchronous = synchronous
+        self._shared = shared
         self._operations = operations
+        self._resigned_for: str | None = None
         self._discovery = backend.discovery
         self._check_health = check_health
         self._write_lock = asyncio.Lock()
@@ -57,7 +63,7 @@ class LeaseHolder:
         self.timings = LeaseTimings(settings.lease_duration)
         identity = rules.identity_of(settings.name, member.intent.volume)
         self.lease = Lease(backend.store, self.timings, identity, member.host.state.lock_id)
-        self._membership = SyncMembership(member, peers, backend.discovery, self.timings)
+        self._membership = SyncMembership(member, peers, shared, backend.discovery, self.timings)
         self.task = PeriodicTask(
             "keeping the Lease", self._run_once, settings.lease_duration, settings.lease_duration / 10
         )
@@ -83,6 +89,8 @@ class LeaseHolder:
         self._update_permit()
         if observed:
             self._ledger.note_lease(observed)
+        if (recorded := self._record()).pause and recorded.system_id == self._shared.value.system_id:
+            self._shared.apply(with_pause, recorded.pause)
         # A renewal changes only positions, and need not wake every task on every member.
         record = self._record().replace(position=0, flushed={})
         noteworthy = self.lease.error, observed and (observed.holder, observed.version is None), record
@@ -98,7 +106,7 @@ class LeaseHolder:
         as_primary = member.intent.role is Role.PRIMARY and (
             frozenset(self._membership.present()) - set(self._record().members),
             member.observer.is_primary,
-            self._synchronous.wanted,
+            (self._synchronous.wanted, self._synchronous.lowered_to, self._shared.value.pause),
         )
         return (
             (as_primary, self._is_leader, member.server.started_as, member.observer.system_id),
@@ -120,11 +128,12 @@ class LeaseHolder:
 
     def begin_leading(self) -> None:
         self._is_leader = self._has_been_leader = True
+        self._resigned_for = None
         self._membership.reset()
         self._update_permit()
 
-    def stop_leading(self) -> None:
-        self._is_leader = False
+    def stop_leading(self, resigned_for: str | None = None) -> None:
+        self._is_leader, self._resigned_for = False, resigned_for
         self._update_permit()
 
     async def acquire(self, version: str | None, found: LeaseRecord | None) -> None:
@@ -187,9 +196,10 @@ class LeaseHolder:
 
     async def _renew(self) -> float:
         lease, interval, began = self.lease, self.timings.renewal_interval, clock.now()
-        record = self._with_progress(self._record())
+        record, pause = self._with_progress(self._record()), self._shared.value.pause
+        record = record.replace(pause=pause) if pause.serial else record
         if not lease.error:
-            record = self._membership.advance(record, self._synchronous.wanted)
+            record = self._membership.advance(record, self._synchronous.wanted, self._synchronous.lowered_to)
         assert lease.observed
         is_urgent = record.urgent_part != self._record().urgent_part or not lease.observed.version
         if not is_urgent and began - self._renewed_at < interval / 2:
@@ -249,13 +259,21 @@ class LeaseHolder:
             lease.extend(asked_at)
 
     async def _release(self) -> None:
-        lease, record = self.lease, self._record()
+        member, lease, record = self._member, self.lease, self._record()
+        reason = why_lease_is_released(
+            member.intent,
+            self._resigned_for,
+            is_stopping=member.shutdown.has_begun,
+            is_empty=member.observer.control is None,
+        )
         if self._has_final_position(record):
             record = self._with_progress(record).replace(is_final=True)
         assert lease.observed
         if lease.observed.version:
             with suppress(Conflict):
-                await lease.release(record.replace(successor=self._member.intent.upstream), lease.observed.version)
+                await lease.release(
+                    record.replace(successor=member.intent.upstream, release_reason=reason), lease.observed.version
+                )
                 log.info("released the Lease")
         self._update_permit()
 

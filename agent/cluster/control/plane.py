@@ -65,7 +65,10 @@ class ControlPlane(Protocol):
     async def recall_handover(self, handover: Handover) -> bool | None:
         """True once the candidate can never obey it, False if it has, and None while that is unknown."""
 
-    def resign(self) -> None:
+    def resign(self, reason: str) -> None:
         """Ends the permit at once, with no more time for a shutdown than a lost Lease leaves."""
+
+    async def post_event(self, reason: str, message: str, *, is_warning: bool) -> None:
+        """Where the control plane keeps such things. It never raises."""
 
     async def release_at_exit(self) -> None: ...

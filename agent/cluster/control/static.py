@@ -87,8 +87,11 @@ class StaticControlPlane:
             return None
         return not reply.took_over
 
-    def resign(self) -> None:
+    def resign(self, reason: str) -> None:
         self._member.permit.revoke()
+
+    async def post_event(self, reason: str, message: str, *, is_warning: bool) -> None:
+        pass
 
     async def release_at_exit(self) -> None:
         pass

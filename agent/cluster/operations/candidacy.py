@@ -14,11 +14,13 @@ from agent.cluster.operations.runner import OperationRun
 from agent.cluster.peers.registry import PeerRegistry, PollResult
 from agent.cluster.peers.reports import ReportBuilder
 from agent.member.member import Member
-from agent.rules import successor, timings
+from agent.rules import history, successor, timings
 from agent.rules.divergence import in_same_cluster
+from agent.rules.intent import Promotion
 from agent.rules.successor import Terms
 from agent.system import clock, randomness
 from agent.system.waiting import poll
+from agent.wire.base import rfc3339
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.peer import DataState, ReleaseRequest, Report, VoteRequest
 from agent.wire.status import Phase, Role
@@ -91,7 +93,7 @@ class Candidacy:
         """Those that failed to vote once. They are not waited for again."""
         self._began_at = self._votes_asked_at = clock.now()
 
-    async def run(self, assume_role: Callable[[int], Awaitable[None]]) -> None:
+    async def run(self, assume_role: Callable[[int, Promotion], Awaitable[None]]) -> None:
         member, peers = self._member, self._peers
         me, answers = self._reports.from_memory(), list(self._polled.answers.values())
         await self._control.check_candidacy(answers)
@@ -109,7 +111,9 @@ class Candidacy:
         if not self._is_automatic:
             self._run.accept()
         try:
-            voters, terms = await self._gather_wal(request)
+            me, voters, terms = await self._gather_wal(request)
+            if self._is_automatic and any(report.is_paused for report in (me, *voters)):
+                raise Refusal(Code.NOT_READY, "the cluster was paused meanwhile")
             names = [me.name, *(voter.name for voter in voters)]
             await self._control.acquire_by_election(request.timeline, names, terms.record, self._run.step)
             successor.check_still_elected(
@@ -119,7 +123,10 @@ class Candidacy:
                 is_terminating=member.shutdown.has_begun,
             )
             self._run.accept()
-            await assume_role(request.timeline)
+            now = rfc3339(clock.wall_time())
+            await assume_role(
+                request.timeline, history.of_election(now, me, voters, terms, is_automatic=self._is_automatic)
+            )
         finally:
             if member.intent.role is not Role.PRIMARY:
                 await self._release_votes()
@@ -148,8 +155,8 @@ class Candidacy:
         successor.check_completeness(me, heard, terms)
         return terms
 
-    async def _gather_wal(self, request: VoteRequest) -> tuple[list[Report], Terms]:
-        """Until this member has all that can be had. Returns the voters, with no wait after the last check."""
+    async def _gather_wal(self, request: VoteRequest) -> tuple[Report, list[Report], Terms]:
+        """Until this member has all that can be had. Returns the reports and the terms of the last check."""
         member, progress = self._member, _Progress()
         while True:
             self._run.step("detach")
@@ -168,7 +175,7 @@ class Candidacy:
                 self._ledger.fetch_from(None)
             elif me.is_final and me.is_standby and not self._restart_to_forget_later_timeline(me):
                 if terms := self._try_to_conclude(me, voters, progress):
-                    return voters, terms
+                    return me, voters, terms
             elif progress.is_out_of_time or member.activity.failure or member.shutdown.has_begun:
                 raise OperationalError(f"this member has not replayed its own WAL to the end: {member.describe()[1]}")
             await asyncio.sleep(0.01 + min(stalled / 10, 0.2))

@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from agent.client import CallFailed
+from agent.cluster.operations.forget import Forget
 from agent.cluster.operations.local import LocalOperations
+from agent.cluster.operations.pause import Pausing
 from agent.cluster.operations.promote import Promote
 from agent.cluster.operations.runner import OperationRun, OperationRunner, Result, Work
 from agent.cluster.operations.switchover import Switchover
@@ -18,7 +20,9 @@ from agent.system import clock
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import (
     DemoteRequest,
+    ForgetRequest,
     Operation,
+    PauseRequest,
     PromoteRequest,
     ReinitRequest,
     Request,
@@ -43,6 +47,8 @@ class Commands:
         promote: Promote,
         switchover: Switchover,
         local: LocalOperations,
+        pausing: Pausing,
+        forget: Forget,
         reload: Reload,
     ) -> None:
         self._member = member
@@ -52,6 +58,8 @@ class Commands:
         self._promote = promote
         self._switchover = switchover
         self._local = local
+        self._pausing = pausing
+        self._forget = forget
         self._reload_settings = reload
 
     def submit(self, kind: str, request: Request, key: str | None, *, is_forwarded: bool = False) -> OperationRun:
@@ -79,8 +87,14 @@ class Commands:
             return partial(self._forward if must_forward else self._switch_over, request)
         if isinstance(request, ReinitRequest):
             return partial(local.reinit, request)
+        if isinstance(request, PauseRequest):
+            return partial(self._pausing.pause, request)
+        if isinstance(request, ForgetRequest):
+            return partial(self._forget.run, request)
         works = {"fence": local.fence, "unfence": local.unfence, "restart": local.restart, "reload": self._reload}
-        return partial((works | {"backup": self._backup, "adopt": self._adopt})[kind], request)
+        return partial(
+            (works | {"backup": self._backup, "adopt": self._adopt, "resume": self._pausing.resume})[kind], request
+        )
 
     async def _switch_over(self, request: SwitchoverRequest, run: OperationRun) -> Result:
         self._local.check("switchover", request)

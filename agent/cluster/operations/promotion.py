@@ -11,7 +11,7 @@ from agent.cluster.peers.reports import ReportBuilder
 from agent.cluster.replication.upstream import UpstreamSelector
 from agent.member.intent_store import new_promotion_id
 from agent.member.member import Member
-from agent.rules.intent import Intent
+from agent.rules.intent import Intent, Promotion
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.status import Role
 
@@ -59,10 +59,11 @@ class Promoter:
         )
         await candidacy.run(self.assume_role)
 
-    async def assume_role(self, timeline: int, handover_id: str | None = None) -> None:
+    async def assume_role(self, timeline: int, promotion: Promotion, handover_id: str | None = None) -> None:
         """The point of no return, unless the disk fails: PostgreSQL is promoted only once the intent is on disk."""
         member, before = self._member, self._member.intent
         member.intents.apply(Intent.promoted, timeline, member.settings.name, new_promotion_id(), handover_id)
+        member.intents.apply(Intent.with_promotion, promotion)
         self._control.grant()
         self._selector.forget_primary()
         self._ledger.end_vote()

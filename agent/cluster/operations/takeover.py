@@ -7,8 +7,11 @@ from agent.cluster.operations.runner import OperationRun, OperationRunner, Resul
 from agent.cluster.peers.registry import PeerRegistry
 from agent.member.member import Member
 from agent.rules import handover as rules
+from agent.rules import history
 from agent.rules.intent import Intent
+from agent.system import clock
 from agent.system.waiting import poll
+from agent.wire.base import rfc3339
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.peer import TakeOverRequest
 
@@ -89,5 +92,6 @@ class Takeover:
             raise OperationalError(f"{name} did not get the shutdown checkpoint within {_REPLAY_SECONDS}s")
         await self._control.acquire_by_handover(request, run.step)
         self._check(request)
-        await self._promoter.assume_role(request.timeline, request.id)
+        promotion = history.of_handover(rfc3339(clock.wall_time()), request)
+        await self._promoter.assume_role(request.timeline, promotion, request.id)
         self._peers.hear(request.report)

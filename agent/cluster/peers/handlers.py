@@ -13,6 +13,7 @@ from agent.cluster.replication.wal_comparison import WalComparison
 from agent.member.maintenance import PrimaryMaintenance
 from agent.member.member import Member
 from agent.rules import votes
+from agent.rules.witness import addressed_to
 from agent.wire.errors import Code, Refusal
 from agent.wire.keys import KeyReply, KeyRequest
 from agent.wire.peer import (
@@ -65,7 +66,7 @@ class PeerHandlers:
     async def news(self, report: Report) -> Report:
         self._peers.note_caller(report.name)
         self._peers.hear(report)
-        return await self._reports.fresh()
+        return addressed_to(await self._reports.fresh(), report.name)
 
     async def join(self, request: JoinRequest) -> Report:
         self._peers.hear(request.report)
@@ -123,6 +124,7 @@ class PeerHandlers:
     async def release_key(self, request: KeyRequest) -> ProbeReply:
         self._directory.release(request)
         return _YES
+
     async def shared(self, theirs: SharedState) -> SharedState:
         return await self._sharing.answer(theirs)
 

@@ -1,19 +1,49 @@
-"""`GET /cluster`: every member's own status, asked for afresh."""
+"""`GET /cluster` and `/cluster/history`: what the members say now, asked for afresh."""
 
 import asyncio
 
 from pydantic import ValidationError
 
 from agent.cluster.peers.registry import PeerRegistry
+from agent.cluster.peers.sharing import StateSharing
+from agent.cluster.shared_state import SharedStateStore
 from agent.member.member import Member
+from agent.rules.shared import history
 from agent.status import StatusBuilder
+from agent.wire.base import rfc3339
 from agent.wire.errors import OperationalError
+from agent.wire.shared import HistoryReply
 from agent.wire.status import ClusterReply, SilentMember, Status
 
 _CALL_SECONDS = 1.5
 
 
-async def describe_cluster(member: Member, peers: PeerRegistry, own_status: StatusBuilder) -> ClusterReply:
+class Overview:
+    def __init__(
+        self,
+        member: Member,
+        peers: PeerRegistry,
+        status: StatusBuilder,
+        shared: SharedStateStore,
+        sharing: StateSharing,
+    ) -> None:
+        self._member = member
+        self._peers = peers
+        self._status = status
+        self._shared = shared
+        self._sharing = sharing
+
+    async def describe(self) -> ClusterReply:
+        return await _describe_cluster(self._member, self._peers, self._status, self._shared)
+
+    async def history(self) -> HistoryReply:
+        await self._sharing.exchange_with_all()
+        return HistoryReply(changes=history(self._shared.value))
+
+
+async def _describe_cluster(
+    member: Member, peers: PeerRegistry, own_status: StatusBuilder, shared: SharedStateStore
+) -> ClusterReply:
     def name_of(address: str) -> str | None:
         if report := peers.last_reports([address])[address]:
             return report.name
@@ -39,6 +69,10 @@ async def describe_cluster(member: Member, peers: PeerRegistry, own_status: Stat
     own_id = member.observer.system_id
     primaries = [status for status in statuses.values() if status.is_primary and own_id in (None, status.system_id)]
     primary = max(primaries, key=lambda status: status.timeline, default=None)
+    until = shared.value.pause.until if shared.is_paused else None
     return ClusterReply(
-        primary=primary.address if primary else None, members=[*(statuses[name] for name in sorted(statuses)), *silent]
+        paused=shared.is_paused,
+        paused_until=rfc3339(until) if until else None,
+        primary=primary.address if primary else None,
+        members=[*(statuses[name] for name in sorted(statuses)), *silent],
     )

@@ -34,7 +34,14 @@ class PeerPoller:
     def _on_change(self) -> None:
         member = self._member
         intent, observer = member.intent, member.observer
-        summary = intent.role, intent.upstream, observer.is_primary, observer.system_id, member.shutdown.has_begun
+        summary = (
+            member.live.current,
+            intent.role,
+            intent.upstream,
+            observer.is_primary,
+            observer.system_id,
+            member.shutdown.has_begun,
+        )
         # A handover has its own calls, and every other would lengthen the gap in writes.
         is_opening = intent.wants_writes and member.postmaster.is_alive and not observer.is_primary
         if summary != self._announced and not intent.handover and not is_opening:

@@ -11,10 +11,13 @@ from pydantic import BaseModel, ValidationError
 
 from agent.cluster.peers.known import KnownMembers
 from agent.cluster.peers.reports import ReportBuilder
+from agent.cluster.shared_state import SharedStateStore
 from agent.control.interfaces import Network
 from agent.member.member import Member
 from agent.rules import timings
 from agent.rules.replication import WalSource
+from agent.rules.shared import with_forgotten
+from agent.rules.witness import addressed_to
 from agent.system import clock
 from agent.wire.address import is_named, join_address, split_address
 from agent.wire.errors import Code, OperationalError, Refusal
@@ -64,7 +67,10 @@ class PollResult:
 
 
 class PeerRegistry:
-    def __init__(self, member: Member, known: KnownMembers, reports: ReportBuilder, network: Network) -> None:
+    def __init__(
+        self, member: Member, known: KnownMembers, reports: ReportBuilder, shared: SharedStateStore, network: Network
+    ) -> None:
+        self._shared = shared
         self._member = member
         self._reports = reports
         self._network = network
@@ -108,7 +114,8 @@ class PeerRegistry:
 
     def addresses(self) -> list[str]:
         intent = self._member.intent
-        named = [*self.listed, *(known.address for known in self.known.members)]
+        listed = [address for address in self.listed if address not in self._shared.forgotten.values()]
+        named = [*listed, *(known.address for known in self.known.members)]
         named += filter(None, (intent.upstream, intent.handover.address if intent.handover else None))
         return [address for address in dict.fromkeys(named) if address != self._member.settings.own_address]
 
@@ -133,6 +140,9 @@ class PeerRegistry:
 
     def live_reports(self) -> list[Report]:
         return [peer.report for peer in self.live().values() if peer.report]
+
+    def heard_since(self, moment: float) -> list[str]:
+        return [name for name, peer in self.live().items() if peer.heard_at >= moment]
 
     def last_reports(self, addresses: Iterable[str]) -> dict[str, Report | None]:
         return {address: self.peer(address).report for address in addresses}
@@ -174,6 +184,11 @@ class PeerRegistry:
                 peer.report = report
         heard.heard_at, heard.error = clock.now(), None
         is_same_cluster = report.system_id and report.system_id == member.observer.system_id
+        if report.name in self._shared.forgotten and report.system_id in (None, self._shared.value.system_id):
+            log.info("%s was forgotten, and is a member again", report.name)
+            self._shared.apply(with_forgotten, report.name, report.address, is_forgotten=False)
+        if is_same_cluster and heard.report is report:
+            self._reports.remember(report)
         if is_same_cluster and not _is_namesake_of_primary(report, member.upstream.primary_report):
             self.known.add(report)
         member.changed.notify()
@@ -224,7 +239,13 @@ class PeerRegistry:
         peer.asked_at = asked_at = clock.now()
         peer.calls_under_way += 1
         try:
-            report = await self.call(peer.address, "/peer/v1/news", own, Report, timeout)
+            report = await self.call(
+                peer.address,
+                "/peer/v1/news",
+                addressed_to(own, peer.report.name if peer.report else None),
+                Report,
+                timeout,
+            )
             peer.answered_session, peer.ips = report.session, self._network.ips_of(peer.address)
             self.hear(report, peer.address)
         except OperationalError as error:

@@ -1,13 +1,16 @@
 """This member's account of itself, for the others."""
 
+from collections.abc import Iterable
+
 from agent.cluster.ledger import Ledger
 from agent.cluster.peers.known import KnownMembers
 from agent.cluster.shared_state import SharedStateStore
 from agent.member.member import Member
 from agent.postgres.sample import Sample
+from agent.rules import witness
 from agent.rules.replication import SLOT_PREFIX
 from agent.wire.lsn import parse_lsn
-from agent.wire.peer import DataState, Report
+from agent.wire.peer import DataState, LastPrimary, Report
 from agent.wire.status import Phase, Role
 
 # An idle stream carries a keepalive more often than this.
@@ -21,7 +24,16 @@ class ReportBuilder:
         self._member = member
         self._known = known
         self._serial = 0
+        self._final_for: tuple[str, ...] = ()
+        self._last_primary: LastPrimary | None = None
         self._digested: tuple[object, str | None] = None, None
+
+    def remember(self, heard: Report) -> None:
+        """Of another member of this cluster."""
+        self._last_primary = witness.after_hearing(self._last_primary, heard)
+
+    def send_final_report_to(self, names: Iterable[str]) -> None:
+        self._final_for = tuple(sorted(names))
 
     async def fresh(self) -> Report:
         member = self._member
@@ -88,7 +100,7 @@ class ReportBuilder:
             wal_digest=self._wal_digest(sample),
             is_wal_reset=member.observer.is_wal_reset,
             lacks_replicas=bool(
-                sample and sample.is_primary and len(self._confirming(sample)) < member.sync_standbys.number
+                sample and sample.is_primary and len(self._confirming(sample)) < member.sync_standbys.required
             ),
             confirming=self._confirming(sample) if sample and sample.is_primary else (),
             synchronous_setting=member.live.current.synchronous_replicas,
@@ -98,6 +110,10 @@ class ReportBuilder:
             safety_settings=member.live.safety_settings,
             shared_digest=self._shared.digest,
             is_paused=self._shared.is_paused,
+            priority=member.live.current.priority,
+            synchronous_mode=member.live.current.synchronous_mode,
+            final_for=self._final_for,
+            last_primary=self._last_primary,
         )
 
     def _wal_digest(self, sample: Sample | None) -> tuple[int, int, str] | None:

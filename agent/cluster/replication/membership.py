@@ -3,6 +3,7 @@
 import math
 
 from agent.cluster.peers.registry import PeerRegistry
+from agent.cluster.shared_state import SharedStateStore
 from agent.control.interfaces import Discovery
 from agent.member.member import Member
 from agent.postgres.config import synchronous_standby_names
@@ -11,13 +12,15 @@ from agent.rules.lease import LeaseRecord
 from agent.rules.quorum import Quorum, ReplicationSample, wanted_members
 from agent.rules.timings import LeaseTimings
 from agent.system import clock
-from agent.wire.lsn import parse_lsn
 
 
 class SyncMembership:
-    def __init__(self, member: Member, peers: PeerRegistry, pods: Discovery, timings: LeaseTimings) -> None:
+    def __init__(
+        self, member: Member, peers: PeerRegistry, shared: SharedStateStore, pods: Discovery, timings: LeaseTimings
+    ) -> None:
         self._member = member
         self._peers = peers
+        self._shared = shared
         self._timings = timings
         self._pods = pods
         self.reset()
@@ -41,12 +44,12 @@ class SyncMembership:
         candidates = (report for report in self._peers.live_reports() if report.is_candidate and not report.is_diverged)
         return [r.name for r in candidates if r.system_id == system_id and r.timeline and r.name in pods]
 
-    def advance(self, record: LeaseRecord, synchronous: int) -> LeaseRecord:
+    def advance(self, record: LeaseRecord, in_force: int, lowered_to: int | None) -> LeaseRecord:
         """The record to write next. Only a live primary changes the list."""
         sample = self._member.observer.sample
         if not sample or not sample.is_primary or self._pods.by_name is None:
             return record
-        seen = self._replication(sample)
+        seen, synchronous = self._replication(sample), in_force if lowered_to is None else min(in_force, lowered_to)
         wanted = self._wanted(record, seen, synchronous)
         membership = self._quorum.advance(record, wanted, synchronous, seen)
         is_reached = (set(membership.members), membership.synchronous) == (
@@ -58,23 +61,18 @@ class SyncMembership:
         return record.replace(
             members=membership.members,
             synchronous=membership.synchronous,
-            synchronous_in_force=synchronous,
-            flushed={name: position for name, position in flushed.items() if position and synchronous},
+            synchronous_in_force=in_force,
+            lowered_to=lowered_to,
+            flushed={name: position for name, position in flushed.items() if position and in_force},
         )
 
     def _replication(self, sample: Sample) -> ReplicationSample:
         member = self._member
-        number, names = member.sync_standbys.number, member.sync_standbys.names
-        # A replica that reports more than it was sent has other WAL, and proves nothing.
-        flushed = {
-            sender["applicationName"]: parse_lsn(sender["flushLsn"])
-            for sender in sample.senders
-            if sender["flushLsn"] and parse_lsn(sender["flushLsn"]) <= parse_lsn(sender["receivedLsn"] or "0/0")
-        }
+        number, names = member.sync_standbys.required, member.sync_standbys.names
         is_loaded = sample.synchronous_standby_names == (synchronous_standby_names(number, names) if number else "")
         senders_agree = all((s["syncPriority"] != "0") == (s["applicationName"] in names) for s in sample.senders)
         rule = (number, names) if is_loaded and senders_agree else None
-        return ReplicationSample(sample.taken_at, sample.replayed, flushed, rule)
+        return ReplicationSample(sample.taken_at, sample.replayed, sample.flushed_by_replicas, rule)
 
     def _wanted(self, record: LeaseRecord, seen: ReplicationSample, synchronous: int) -> set[str]:
         """A Pod that is only being replaced keeps its place in an asynchronous cluster."""
@@ -89,5 +87,6 @@ class SyncMembership:
             for name in others
         }
         gone = [name for name in others if now - self._had_pod_at[name] >= self._timings.member_without_pod]
+        gone += others & self._shared.forgotten.keys()
         seconds_away = {name: now - moment for name, moment in self._present_at.items()}
         return wanted_members(seconds_away, gone, synchronous, duration)

@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from agent.cluster.peers.registry import PeerRegistry
+from agent.cluster.replication.availability import ReplicaAvailability
 from agent.member.member import Member
 from agent.rules import quorum
 from agent.rules.lease import LeaseRecord
+from agent.rules.preferred import is_preferred
 from agent.rules.replication import SyncStandbys
 from agent.wire.peer import Report
 from agent.wire.warnings import StatusWarning, WarningCode
@@ -28,8 +30,11 @@ class SynchronousReplicas:
         self._peers = peers
         self._others_settings: dict[str, int] = {}
         """As heard since this agent started, or since its own setting was last lowered."""
+        self._others_modes: dict[str, str] = {}
         self._in_force = member.settings.synchronous_replicas
-        self._own_setting = member.settings.synchronous_replicas
+        self._availability = ReplicaAvailability(member)
+        self.task = self._availability.task
+        self._own_settings = member.settings
         member.warnings.add_source(self._warnings)
 
     @property
@@ -38,27 +43,48 @@ class SynchronousReplicas:
         own = self._member.live.current.synchronous_replicas
         return quorum.agreed_replicas(own, self._in_force, self._others_settings.values())
 
+    @property
+    def lowered_to(self) -> int | None:
+        """How far the primary wants to lower the quorum. With the Lease, that must be on record first."""
+        return self._availability.lowered_to
+
     def review(self, names: tuple[str, ...], record: LeaseRecord | None, *, is_leader: bool) -> None:
         member, others = self._member, self._peers.live_reports()
-        before, self._own_setting = self._own_setting, member.live.current.synchronous_replicas
-        if self._own_setting < before:
-            # The edit is meant for every member, and those that are gone can never say that they have it.
+        before, own = self._own_settings, member.live.current
+        self._own_settings = own
+        # An edit is meant for every member, and those that are gone can never say that they have it.
+        if own.synchronous_replicas < before.synchronous_replicas:
             self._others_settings = {}
+        if own.synchronous_mode != before.synchronous_mode:
+            self._others_modes = {}
         if not (could_write := member.could_write):
             self._in_force = quorum.number_in_force(self._in_force, record, member.upstream.primary_report, others)
         candidates = {known.name for known in self._peers.known.members if known.is_candidate}
         heard = self._others_settings | {other.name: quorum.setting_of(other, self._in_force) for other in others}
         self._others_settings = {name: setting for name, setting in heard.items() if name in candidates}
+        modes = self._others_modes | {other.name: other.synchronous_mode for other in others}
+        self._others_modes = {name: mode for name, mode in modes.items() if name in candidates}
         # A lower number is forgotten for good only once every candidate's setting is known.
         if could_write and (self.wanted > self._in_force or candidates <= heard.keys()):
             self._in_force = self.wanted
         number = quorum.number_to_configure(self.wanted, record, is_leader=is_leader)
-        member.directions.sync_standbys.publish(SyncStandbys(number, names, self._in_force))
+        lowered_to = quorum.lowering_to_configure(self.lowered_to, record, is_leader=is_leader)
+        prefers = is_preferred(own.synchronous_mode, self._others_modes.values())
+        member.directions.sync_standbys.publish(SyncStandbys(number, names, self._in_force, prefers, lowered_to))
 
     def forget_all_but(self, names: Collection[str]) -> None:
         """After a forced promotion, the settings of members that are gone must not keep commits waiting."""
         self._others_settings = {name: setting for name, setting in self._others_settings.items() if name in names}
+        self._others_modes = {name: mode for name, mode in self._others_modes.items() if name in names}
 
-    def _warnings(self) -> Iterable[StatusWarning]:
-        is_candidate = self._member.settings.candidate
-        return differing_settings(self._member.live.safety_settings, self._peers.live_reports() if is_candidate else ())
+    def _warnings(self) -> Iterator[StatusWarning]:
+        sync, is_candidate = self._member.sync_standbys, self._member.settings.candidate
+        if sync.required < sync.number:
+            yield StatusWarning(
+                code=WarningCode.QUORUM_LOWERED,
+                message=f"commits wait for {sync.required} of the {sync.number} replicas that they should, since the "
+                "others are away" + ("" if sync.required else "; until one is back, a failover needs a person"),
+            )
+        yield from differing_settings(
+            self._member.live.safety_settings, self._peers.live_reports() if is_candidate else ()
+        )

@@ -8,6 +8,7 @@ from agent.control.kubernetes.api import ApiError, KubernetesApi, Object
 from agent.system import clock
 from agent.system.waiting import Notifier
 from agent.wire.address import normal_address
+from agent.wire.base import rfc3339
 from agent.wire.status import Role
 
 CLUSTER_LABEL = "pgpod-cluster"
@@ -26,6 +27,7 @@ class Pods:
         """None until they were first listed."""
         self.error: str | None = None
         self._throttled_until = 0.0
+        self._uids: dict[str, str | None] = {}
 
     async def watch(self) -> NoReturn:
         selector = {"labelSelector": f"{CLUSTER_LABEL}={self._cluster}"}
@@ -33,10 +35,12 @@ class Pods:
 
     def _on_list(self, items: list[Object], _version: str) -> None:
         self.error = None
+        self._uids = {item["metadata"]["name"]: item["metadata"].get("uid") for item in items}
         self._set({item["metadata"]["name"]: _read(item) for item in items})
 
     def _on_event(self, kind: str, item: Object) -> None:
         name = item["metadata"]["name"]
+        self._uids[name] = item["metadata"].get("uid")
         others = {other: pod for other, pod in (self.by_name or {}).items() if other != name}
         self._set(others if kind == "DELETED" else others | {name: _read(item)})
 
@@ -61,6 +65,23 @@ class Pods:
         except ApiError as error:
             self._throttled_until = clock.now() + error.retry_after
             raise
+
+    async def post_event(self, name: str, reason: str, message: str, *, is_warning: bool) -> None:
+        namespace, now = self._api.namespace, f"{rfc3339(clock.wall_time())[:19]}Z"
+        # `kubectl describe pod` finds a Pod's Events by its UID.
+        pod = {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": self._uids.get(name)}
+        event = {
+            "metadata": {"generateName": f"{name}.", "labels": {CLUSTER_LABEL: self._cluster}},
+            "involvedObject": pod,
+            "type": "Warning" if is_warning else "Normal",
+            "reason": reason,
+            "message": message,
+            "source": {"component": "pgpod"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        await self._api.call("POST", f"/api/v1/namespaces/{namespace}/events", event, timeout=_CALL_SECONDS)
 
 
 def _read(item: Object) -> ListedMember:

@@ -13,7 +13,7 @@ from agent.settings.safety import safety_settings
 from agent.wire.base import Model
 
 log = logging.getLogger(__name__)
-LIVE_ROLE_SETTINGS = ("failover", "synchronous_replicas")
+LIVE_ROLE_SETTINGS = ("failover", "synchronous_replicas", "synchronous_mode", "priority")
 
 
 class _Saved(Model):
