@@ -29,7 +29,7 @@ class Lease:
         self.identity = identity
         self.observed: ObservedLease | None = None
         self.last_record: LeaseRecord | None = None
-        """Outlives a deletion."""
+        """Outlives a deletion, and a restore of the store."""
         self.held_until = 0.0
         """When this member's writes must stop."""
         self.error: str | None = None
@@ -138,8 +138,10 @@ class Lease:
         duration = (stored and stored.duration) or max(self._timings.duration, before.duration if before else 0)
         record, is_unreadable = rules.read_record(stored.record if stored else None)
         holder = stored.holder if stored else None
-        self.observed = ObservedLease(version, holder, duration, record, clock.now(), is_unreadable)
-        self.last_record = record or self.last_record
+        is_from_backup = version is not None and version.isdigit() and int(version) < self._newest_version
+        self.observed = ObservedLease(version, holder, duration, record, clock.now(), is_unreadable, is_from_backup)
+        # An older record may list fewer members than have confirmed commits since.
+        self.last_record = self.last_record if is_from_backup and self.last_record else record or self.last_record
         if version and version.isdigit():
             self._newest_version = int(version)
         if version and not self.is_mine:

@@ -14,8 +14,12 @@ class Activity:
         self.current: tuple[Phase, str] | None = None
         """From the start of a step until the server is ready again, or the reconciler is idle."""
         self.progress: float | None = None
+        self.is_changing_data = False
         self.failure: str | None = None
         """Why the last step, or the last server, failed."""
+
+    def begin_step(self, *, changes_data: bool) -> None:
+        self.is_changing_data = changes_data
 
     def announce(self, phase: Phase, reason: str, progress: float | None = None) -> None:
         self.progress = progress
@@ -29,6 +33,7 @@ class Activity:
 
     def end_step(self, then: tuple[Phase, str] | None, failure: str | None) -> None:
         self.current, self.progress, self.failure = then, None, failure or self.failure
+        self.is_changing_data = False
 
     def forget_failure(self) -> None:
         self.failure = None

@@ -103,6 +103,8 @@ class Reconciler:
         member, shutdown = self._member, self._member.shutdown
         if self._step in (Step.BOOTSTRAP, Step.PROMOTE, Step.START_PRIMARY):
             return member.is_leading
+        if self._step is Step.START_STANDBY and member.intent.is_fenced:
+            return False
         if self._step is Step.FIND_WAL_END:
             return not shutdown.stops_server
         if self._step is Step.CLONE or (self._step is Step.REWIND and not member.intent.is_rewinding):
@@ -175,6 +177,7 @@ class Reconciler:
         log.debug("%s, since %s", step.name.lower(), rule.why)
         if step is not Step.FIND_WAL_END and (step not in _STARTS or not member.server.crashes_in_a_row):
             self._activity.forget_failure()
+        self._activity.begin_step(changes_data=step in (*_REPLACE_DATA, Step.REWIND))
         task = self._task = asyncio.create_task(self._run_step(rule, facts))
         while not (await asyncio.wait([task], timeout=_seconds_until(member.permit.until, since=clock.now())))[0]:
             self._on_change()

@@ -98,6 +98,8 @@ class ObservedLease:
     since: float
     """When this member first saw that version."""
     is_unreadable: bool = False
+    is_from_backup: bool = False
+    """This member has seen a later version, so the store was restored, and the record is out of date."""
 
 
 def is_held_by_namesake(observed: ObservedLease | None, identity: str, lock_id: str) -> bool:
@@ -106,10 +108,10 @@ def is_held_by_namesake(observed: ObservedLease | None, identity: str, lock_id: 
 
 
 def seconds_until_free(observed: ObservedLease | None, store_back_at: float, now: float) -> float:
-    """A missing Lease counts as held too, since its holder may not have noticed."""
+    """A Lease that is missing, or is back from a backup, counts as held too: its holder may not have noticed."""
     if not observed or observed.is_unreadable:
         return math.inf
-    if not observed.holder and observed.record and observed.record.is_released:
+    if not observed.holder and observed.record and observed.record.is_released and not observed.is_from_backup:
         return 0
     head_start = LeaseTimings(observed.duration).holder_head_start
     return max(0, max(observed.since + observed.duration, store_back_at + head_start) - now)
@@ -122,7 +124,7 @@ class LeaseView:
     identity: str
     observed: ObservedLease | None
     last_record: LeaseRecord | None = None
-    """Outlives a deletion of the Lease."""
+    """Outlives a deletion of the Lease, and a restore of the store."""
     is_mine: bool = False
     """Also where an earlier run of this agent, which is surely dead, wrote it last."""
     is_held_by_namesake: bool = False

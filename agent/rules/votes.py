@@ -74,7 +74,7 @@ def is_ended_by(promise: Promise, observed: ObservedLease) -> bool:
     """Whether the Lease shows that nobody relies on the promise any more."""
     record = observed.record
     # A contender whose write landed, and who never began its timeline, says nothing of the holder before it.
-    if not record or not observed.version or record.reserved > record.timeline:
+    if not record or not observed.version or observed.is_from_backup or record.reserved > record.timeline:
         return False
     if promise.holder is None:
         # A write made since the start gives its holder longer than any earlier promise did.

@@ -27,7 +27,6 @@ def test_one_failed_read_of_the_lease_does_not_keep_a_replica_from_taking_over()
         world.wait_until(lambda: replica.is_writable, 30)
 
 
-@unfixed
 def test_a_fence_stops_a_standby_that_is_about_to_start():
     with World(Shape(members="ab")) as world:
         _, replica = world.start()
@@ -38,7 +37,6 @@ def test_a_fence_stops_a_standby_that_is_about_to_start():
         world.wait(5)
 
 
-@unfixed
 def test_two_replicas_of_one_name_do_not_fight_over_the_pods_address():
     with World(Shape()) as world:
         _, replica, _ = world.start()
@@ -49,7 +47,6 @@ def test_two_replicas_of_one_name_do_not_fight_over_the_pods_address():
         assert sum(call.what == "label" for call in calls) < 20
 
 
-@unfixed
 def test_a_lease_from_a_backup_does_not_shrink_the_quorum():
     with World(Shape(synchronous=1, lease_duration=4)) as world:
         primary, behind, ahead = world.start()

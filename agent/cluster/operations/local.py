@@ -95,7 +95,11 @@ class LocalOperations:
             await member.intents.flush(_FENCE_FLUSH_SECONDS)
         run.accept()
         run.step("stop")
-        await self._until(lambda: not member.postmaster.process, lambda: not member.intent.is_fenced)
+        # A rewind is left to finish, and the person is about to work on the same files.
+        await self._until(
+            lambda: not member.postmaster.process and not member.activity.is_changing_data,
+            lambda: not member.intent.is_fenced,
+        )
         await self._flush("PostgreSQL is down")
         return None
 

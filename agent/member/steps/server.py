@@ -79,7 +79,7 @@ class ServerSteps:
         # Before the backlog is archived, new WAL would only fill the room again.
         if member.is_disk_full and not member.archive.status().pending_segments:
             member.data.release_reserve()
-        if role is Role.PRIMARY and not member.is_leading:
+        if member.intent.is_fenced or (role is Role.PRIMARY and not member.is_leading):
             return
         self._config.write()
         member.live.note_launch()
