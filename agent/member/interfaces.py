@@ -6,10 +6,11 @@ that fails raises `OperationalError` or `OSError`.
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from pydantic import BaseModel
 
+from agent.archive.interface import Archive
 from agent.archive.view import ArchiveView
 from agent.postgres.config import UserConfig
 from agent.postgres.control_file import ControlFile
@@ -19,7 +20,6 @@ from agent.postgres.timelines import History
 from agent.postgres.wal_end import WalEnd
 from agent.rules.replication import ReplicationSettings, WalSource
 from agent.system.waiting import Notifier
-from agent.wire.archive import ArchiveStatus, BackupsReply
 from agent.wire.join import JoinReply
 from agent.wire.status import Phase
 from agent.wire.warnings import StatusWarning
@@ -354,40 +354,6 @@ class Watchdog(Protocol):
         """Arms it for a moment of `clock.now`, or disarms it."""
 
     async def close(self) -> None: ...
-
-
-class Archive(Protocol):
-    """See `agent.archive.service`."""
-
-    @property
-    def parameters_changed(self) -> Notifier: ...
-
-    @property
-    def progress(self) -> float | None: ...
-
-    def parameters(self) -> dict[str, str]: ...
-
-    def status(self) -> ArchiveStatus: ...
-
-    def warnings(self) -> list[StatusWarning]: ...
-
-    def check_backup_allowed(self) -> None: ...
-
-    def check_adoption_allowed(self) -> None: ...
-
-    async def run(self) -> NoReturn: ...
-
-    async def spool_unarchived_wal(self, *, copy: bool = False) -> None: ...
-
-    async def finish(self, seconds: float) -> None: ...
-
-    async def fresh_status(self) -> ArchiveStatus: ...
-
-    async def backups(self) -> BackupsReply: ...
-
-    async def take_backup(self, on_progress: OnProgress) -> dict[str, Any]: ...
-
-    async def take_ownership(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ class Invariants:
         self._limits.note_opening(pod)
 
     def on_acknowledgement(self, server, record, replicas):
-        world, commit = self._world, Commit(record, server, self._world.now, replicas)
+        commit = Commit(record, server, self._world.now, replicas)
         if server is not self._last_opened and not self._limits.excuses_late_commit(commit, self._last_opened):
             self._fail("one writer", f"{server.pod} acknowledges a commit after {self._last_opened.pod} has opened")
         self._check_permission(server)

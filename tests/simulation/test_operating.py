@@ -200,9 +200,10 @@ def test_a_quorum_lowered_from_two_to_one_still_fails_over_and_loses_nothing():
         primary, replica, away = world.start()
         world.wait(2)
         away.cut_power()
-        world.wait(15)
+        world.wait_until(lambda: away.name not in world.store.record["members"])
         primary.cut_power()
         world.wait_until(lambda: replica.is_writable, 20)
+        assert commits_go_on(world, 6)
 
 
 def test_no_quorum_is_lowered_while_the_lease_cannot_record_it():

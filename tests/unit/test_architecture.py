@@ -11,12 +11,11 @@ CORE = ("agent/member/", "agent/cluster/", "agent/app.py", "agent/status.py")
 CONTROL_PLANES = "agent/cluster/control/"
 LONGEST_FILE = 400
 # Known exceptions. Remove each when it is mended, and add none.
-STILL_TOO_LONG = {"agent/archive/service.py", "agent/member/interfaces.py"}
-STILL_ASKING = {"agent/cluster/restored_data.py"}
+STILL_TOO_LONG = {"agent/archive/service.py"}
 # Variables that hold a small record of their own module, which no other module changes.
 OWN_RECORDS = {"agent/cluster/peers/registry.py": {"peer", "heard", "result"}}
 PUBLISHERS = {
-    "clearance": "agent/cluster/controller.py",
+    "start_decision": "agent/cluster/controller.py",
     "upstream": "agent/cluster/replication/upstream.py",
     "detachment": "agent/cluster/ledger.py",
     "sync_standbys": "agent/cluster/replication/synchronous.py",
@@ -105,7 +104,7 @@ def test_only_the_wiring_and_the_control_planes_ask_which_control_plane_it_is():
     offenders = {
         path for path in asking - {"agent/app.py", "agent/member/member.py"} if not path.startswith(CONTROL_PLANES)
     }
-    assert offenders <= STILL_ASKING
+    assert not offenders
 
 
 def test_no_source_file_is_too_long_for_one_job():

@@ -1,6 +1,6 @@
 """What follows from a control plane's view."""
 
-from agent.rules.control import Clearance
+from agent.rules.control import StartDecision
 from tests.harness.views import MISSING, NAMES_ME, observed, operator, record, under_lease
 
 
@@ -16,4 +16,4 @@ def test_only_kubernetes_can_tell_that_a_member_is_leaving():
 
 
 def test_nothing_starts_before_the_first_decision():
-    assert not Clearance().may_start and Clearance().reason
+    assert not StartDecision().may_start and StartDecision().reason

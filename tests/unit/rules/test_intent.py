@@ -224,8 +224,8 @@ def test_a_fence_or_a_handover_stops_a_primary_wanting_writes():
 
 
 def test_diverged_data_waits_until_a_person_gives_it_up():
-    assert DAMAGED.awaits_a_person and not REPLICA.awaits_a_person
-    assert not DAMAGED.reinit_asked("b:8000", discards=False).awaits_a_person
+    assert DAMAGED.is_held_for_inspection and not REPLICA.is_held_for_inspection
+    assert not DAMAGED.reinit_asked("b:8000", discards=False).is_held_for_inspection
 
 
 def test_the_stored_lists_stay_short_and_keep_the_newest():

@@ -6,11 +6,12 @@ from itertools import product
 
 from agent.postgres.timelines import History
 from agent.rules.lease import (
+    HolderAction,
     LeaseRecord,
-    Upkeep,
     check_may_contend,
     check_may_take,
     failsafe_members,
+    holder_action,
     identity_of,
     is_final_position,
     is_held_by_namesake,
@@ -19,7 +20,6 @@ from agent.rules.lease import (
     read_record,
     record_for_new_holder,
     seconds_until_free,
-    upkeep,
     with_progress,
 )
 from agent.wire.peer import Report
@@ -104,27 +104,31 @@ FACTS = ("is_to_lead", "runs_as_primary", "is_in_write_window", "is_changing_rol
 @table(
     ("lease", "holding", "expected"),
     {
-        "a leader renews, however late": (LEADING, {"is_to_lead"}, Upkeep.RENEW),
-        "a restarted agent that may never open lets it run out": (MINE, {"is_to_lead"}, Upkeep.NOTHING),
-        "another's is left alone": (lease_view(ANOTHERS, is_leader=True), set(FACTS), Upkeep.NOTHING),
-        "a deleted one is made again in time": (DELETED, {"is_to_lead", "is_in_write_window"}, Upkeep.RENEW),
-        "but not once another may have taken over": (DELETED, {"is_to_lead"}, Upkeep.NOTHING),
-        "nor by a member that never led": (lease_view(MISSING), {"is_to_lead", "is_in_write_window"}, Upkeep.NOTHING),
-        "it covers a planned shutdown": (MINE, {"runs_as_primary", "is_in_write_window"}, Upkeep.RENEW),
-        "but not one after resigning": (MINE, {"runs_as_primary"}, Upkeep.NOTHING),
-        "a candidate keeps what it has just taken": (MINE, {"is_changing_roles"}, Upkeep.NOTHING),
-        "a stopped primary releases it": (MINE, set(), Upkeep.RELEASE),
+        "a leader renews, however late": (LEADING, {"is_to_lead"}, HolderAction.RENEW),
+        "a restarted agent that may never open lets it run out": (MINE, {"is_to_lead"}, HolderAction.NOTHING),
+        "another's is left alone": (lease_view(ANOTHERS, is_leader=True), set(FACTS), HolderAction.NOTHING),
+        "a deleted one is made again in time": (DELETED, {"is_to_lead", "is_in_write_window"}, HolderAction.RENEW),
+        "but not once another may have taken over": (DELETED, {"is_to_lead"}, HolderAction.NOTHING),
+        "nor by a member that never led": (
+            lease_view(MISSING),
+            {"is_to_lead", "is_in_write_window"},
+            HolderAction.NOTHING,
+        ),
+        "it covers a planned shutdown": (MINE, {"runs_as_primary", "is_in_write_window"}, HolderAction.RENEW),
+        "but not one after resigning": (MINE, {"runs_as_primary"}, HolderAction.NOTHING),
+        "a candidate keeps what it has just taken": (MINE, {"is_changing_roles"}, HolderAction.NOTHING),
+        "a stopped primary releases it": (MINE, set(), HolderAction.RELEASE),
     },
 )
 def test_what_a_member_does_about_the_lease(lease, holding, expected):
-    assert upkeep(lease, **{fact: fact in holding for fact in FACTS}) is expected
+    assert holder_action(lease, **{fact: fact in holding for fact in FACTS}) is expected
 
 
 def test_the_lease_is_never_released_under_a_primary_that_runs_or_is_about_to():
     for lease, values in product((MINE, LEADING, DELETED), product((False, True), repeat=len(FACTS))):
         facts = dict(zip(FACTS, values, strict=True))
         if facts["runs_as_primary"] or facts["is_to_lead"]:
-            assert upkeep(lease, **facts) is not Upkeep.RELEASE
+            assert holder_action(lease, **facts) is not HolderAction.RELEASE
 
 
 def test_the_holders_position_never_goes_back_and_no_other_cluster_is_recorded():
@@ -215,7 +219,7 @@ def test_when_a_candidate_may_take_the_lease(lease, judged, voters, code):
 
 
 def test_promises_to_another_run_are_waited_out_only_if_no_recorded_member_has_heard_of_this_one():
-    copied = lease_view(observed(lock_id="on a copy"), is_mine=False, is_namesakes=True)
+    copied = lease_view(observed(lock_id="on a copy"), is_mine=False, is_held_by_namesake=True)
     assert must_outwait_promises(copied, "a", []) and must_outwait_promises(copied, "a", ["d"])
     assert not must_outwait_promises(copied, "a", ["b"]) and not must_outwait_promises(MINE, "a", [])
     assert not must_outwait_promises(replace(copied, observed=observed(members=("a",))), "a", [])

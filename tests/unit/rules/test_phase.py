@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from agent.rules.control import Clearance
+from agent.rules.control import StartDecision
 from agent.rules.phase import describe_loss, why_waiting
 from agent.rules.replication import WalSource
 from agent.rules.upstream import Upstream
@@ -10,14 +10,14 @@ from agent.wire.status import Phase, Role
 from tests.harness.tables import table
 
 SOURCE = WalSource("b", "b:8000", ("b:5432",), 1, "b", False)
-CLEARED = Clearance(True, None, Phase.WAITING_FOR_PEERS)
-DECIDED = Clearance(True, "decided", Phase.WAITING_FOR_CONTROL_PLANE)
-REJECTED = Clearance(False, "rejected", Phase.FAILED)
+CLEARED = StartDecision(True, None, Phase.WAITING_FOR_PEERS)
+DECIDED = StartDecision(True, "decided", Phase.WAITING_FOR_CONTROL_PLANE)
+REJECTED = StartDecision(False, "rejected", Phase.FAILED)
 FOLLOWING, ALONE, FOREIGN = Upstream(SOURCE, SOURCE), Upstream(absence="nobody"), Upstream(failure="foreign")
 
 
 @table(
-    ("role", "clearance", "upstream", "shown"),
+    ("role", "start_decision", "upstream", "shown"),
     {
         "a former primary shows the last decision": (
             Role.PRIMARY,
@@ -42,9 +42,9 @@ FOLLOWING, ALONE, FOREIGN = Upstream(SOURCE, SOURCE), Upstream(absence="nobody")
         ),
     },
 )
-def test_why_a_member_waits_until_it_is_permitted(role, clearance, upstream, shown):
-    assert why_waiting(role, clearance, upstream, is_permitted=False, loss="lost: ") == shown
-    assert why_waiting(role, clearance, upstream, is_permitted=True) is None
+def test_why_a_member_waits_until_it_is_permitted(role, start_decision, upstream, shown):
+    assert why_waiting(role, start_decision, upstream, is_permitted=False, loss="lost: ") == shown
+    assert why_waiting(role, start_decision, upstream, is_permitted=True) is None
 
 
 def test_a_loss_is_told_with_its_way_out():

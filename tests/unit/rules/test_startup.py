@@ -7,15 +7,15 @@ from agent.rules.intent import Intent
 from agent.rules.replication import SyncStandbys
 from agent.rules.startup import (
     Follow,
-    Go,
     Members,
+    Proceed,
     check_lease_before_opening,
     decide_bootstrap,
     decide_opening,
     describe_unreachable,
     is_to_clone,
     opening_poll_timeout,
-    patience_of_a_caller,
+    promote_retry_seconds,
     recorded_position,
     unheard_claimants,
     why_namesake_may_write,
@@ -82,7 +82,7 @@ BEING_MADE = observed(leader="b_v", system_id=None)
 @table(
     ("control", "facts", "expected"),
     {
-        "the named member, among empty ones": (NAMES_ME, {"answers": EMPTY}, Go.AHEAD),
+        "the named member, among empty ones": (NAMES_ME, {"answers": EMPTY}, Proceed.NOW),
         "data has appeared meanwhile": (NAMES_ME, {"me": replica("a")}, NOTHING_TO_DO),
         "any other follows the named one": (NAMES_ANOTHER, {}, Follow("b:8000")),
         "or the one that it followed before": (NAMES_ANOTHER, {"upstream": "c:8000"}, Follow("c:8000")),
@@ -90,8 +90,8 @@ BEING_MADE = observed(leader="b_v", system_id=None)
         "the operator knows of a cluster": (operator(system_id="7"), {}, "cluster 7 on record"),
         "an unlisted replica has called": (NAMES_ME, {"heard": [replica("d")]}, "d is not"),
         "one may yet": (NAMES_ME, {"is_listening": True}, "listening"),
-        "an operator would have listed it": (operator(), {"is_listening": True}, Go.AHEAD),
-        "no Lease, and every Pod is empty": (DELETED, {"answers": EMPTY}, Go.AHEAD),
+        "an operator would have listed it": (operator(), {"is_listening": True}, Proceed.NOW),
+        "no Lease, and every Pod is empty": (DELETED, {"answers": EMPTY}, Proceed.NOW),
         "a Pod is silent": (DELETED, {"answers": EMPTY[1:], "unreachable": B_SILENT}, "refused"),
         "a Pod has not started": (DELETED, {"answers": EMPTY[:1]}, "the Pod c has not started"),
         "every volume is lost": (MINE, {"answers": EMPTY}, "bring its volumes back"),
@@ -102,11 +102,11 @@ BEING_MADE = observed(leader="b_v", system_id=None)
             {"answers": EMPTY},
             "b_v holds the Lease",
         ),
-        "and died of it": (under_lease(BEING_MADE), {"answers": EMPTY}, Go.AHEAD),
+        "and died of it": (under_lease(BEING_MADE), {"answers": EMPTY}, Proceed.NOW),
         "its own attempt failed": (
             under_lease(observed(system_id=None), seconds_until_free=3),
             {"answers": EMPTY},
-            Go.AHEAD,
+            Proceed.NOW,
         ),
         "no candidate": (DELETED, {"answers": EMPTY, "me": blank("a", is_candidate=False)}, "no candidate"),
         "a fenced member would hold the Lease for nothing": (
@@ -145,7 +145,7 @@ def test_under_no_control_plane_does_initdb_run_while_the_cluster_may_exist():
     )
     for control, me, other in product(controls, (blank("a"), blank("a", system_id="7"), replica("a")), others):
         decision = bootstrap(control, [other] if other else [], {} if other else B_SILENT, me)
-        assert (decision is Go.AHEAD) == (not control.system_id and me == blank("a") and other == blank("b"))
+        assert (decision is Proceed.NOW) == (not control.system_id and me == blank("a") and other == blank("b"))
 
 
 @table(
@@ -159,7 +159,7 @@ def test_under_no_control_plane_does_initdb_run_while_the_cluster_may_exist():
         "missing": (under_lease(MISSING, seconds_until_free=9), "counts as held"),
         "missing for a whole duration": (DELETED, None),
         "another run's": (
-            under_lease(observed(), is_mine=False, is_namesakes=True, seconds_until_free=9),
+            under_lease(observed(), is_mine=False, is_held_by_namesake=True, seconds_until_free=9),
             "another run",
         ),
     },
@@ -181,15 +181,15 @@ HAS_LED = closed(100, lock_id="here", has_led=True)
 @table(
     ("control", "facts", "expected"),
     {
-        "every candidate has answered": (NAMES_ME, {"answers": BOTH}, Go.AHEAD),
-        "the settings name only the first primary": (NAMES_ANOTHER, {}, Go.AHEAD),
+        "every candidate has answered": (NAMES_ME, {"answers": BOTH}, Proceed.NOW),
+        "the settings name only the first primary": (NAMES_ANOTHER, {}, Proceed.NOW),
         "adopted data needs to be named": (NAMES_ANOTHER, {"me": closed(100, role=None)}, "b:8000 is named"),
         "the operator names another": (operator("b:8000"), {}, "b:8000 is named"),
-        "a caller outranks it": (operator("b:8000"), {"request": ASKED}, Go.AHEAD),
+        "a caller outranks it": (operator("b:8000"), {"request": ASKED}, Proceed.NOW),
         "the operator knows another cluster": (operator(system_id="8"), {}, "check the volume"),
         "a silent candidate may have taken over": (NAMES_ME, {"silent": B_SILENT}, "every candidate"),
-        "force overrides it": (NAMES_ME, {"silent": B_SILENT, "sync": SYNC, "request": FORCED}, Go.AHEAD),
-        "the operator vouches for it": (operator(), {"silent": B_SILENT}, Go.AHEAD),
+        "force overrides it": (NAMES_ME, {"silent": B_SILENT, "sync": SYNC, "request": FORCED}, Proceed.NOW),
+        "the operator vouches for it": (operator(), {"silent": B_SILENT}, Proceed.NOW),
         "a caller does not": (operator(), {"silent": B_SILENT, "request": ASKED}, "every candidate"),
         "nor the operator against a reservation": (
             operator(),
@@ -199,20 +199,24 @@ HAS_LED = closed(100, lock_id="here", has_led=True)
         "a silent replica may alone have a commit": (operator(), {"answers": BOTH[:1], "sync": SYNC}, "with that of c"),
         "lost WAL is not forced open on the old timeline": (NAMES_ME, {"lost": LOST, "request": FORCED}, LOST),
         "a copy does not even step down": (NAMES_ME, {"answers": FOLLOWS_A_COPY, "lost": LOST}, "another run of a"),
-        "force overrides a copy": (NAMES_ME, {"answers": FOLLOWS_A_COPY, "request": FORCED}, Go.AHEAD),
+        "force overrides a copy": (NAMES_ME, {"answers": FOLLOWS_A_COPY, "request": FORCED}, Proceed.NOW),
         "but not under the Lease": (MINE, {"answers": FOLLOWS_A_COPY, "request": FORCED}, "another run of a"),
-        "its own Lease shows that nobody took over": (MINE, {"silent": B_SILENT}, Go.AHEAD),
+        "its own Lease shows that nobody took over": (MINE, {"silent": B_SILENT}, Proceed.NOW),
         "a missing one does not": (DELETED, {"answers": BOTH[:1]}, "the Pod c has not started"),
-        "of two closed primaries the Lease picks one": (MINE, {"answers": [primary("b", may_write=False)]}, Go.AHEAD),
+        "of two closed primaries the Lease picks one": (
+            MINE,
+            {"answers": [primary("b", may_write=False)]},
+            Proceed.NOW,
+        ),
         "with none, a person must": (DELETED, {"answers": [primary("b", may_write=False), BOTH[1]]}, "primary too"),
         "its own Lease does not show the volume's age": (SYNCHRONOUS, {}, "with that of b, c"),
-        "this run's memory does": (SYNCHRONOUS, {"me": HAS_LED}, Go.AHEAD),
+        "this run's memory does": (SYNCHRONOUS, {"me": HAS_LED}, Proceed.NOW),
         "unless another run has led since": (
             under_lease(observed(synchronous=1, lock_id="x")),
             {"me": HAS_LED},
             "with that of b, c",
         ),
-        "a final position does": (under_lease(observed(synchronous=1, is_final=True)), {}, Go.AHEAD),
+        "a final position does": (under_lease(observed(synchronous=1, is_final=True)), {}, Proceed.NOW),
         "but not after pg_resetwal": (
             under_lease(observed(is_final=True)),
             {"me": closed(100, is_wal_reset=True)},
@@ -239,7 +243,7 @@ def test_nothing_opens_beside_a_later_timeline_or_a_writer_or_with_wal_that_is_l
     for control, request in product(controls, (None, ASKED, FORCED)):
         for me, other, lost, sync in product((ME, HAS_LED, closed(0)), others, (None, LOST), (NO_SYNC, SYNC)):
             decision = opening(control, [other, BOTH[1]], me=me, sync=sync, lost=lost, request=request)
-            assert (decision is Go.AHEAD) == (other is harmless and not lost and me.wal_end > 0)
+            assert (decision is Proceed.NOW) == (other is harmless and not lost and me.wal_end > 0)
 
 
 def test_a_former_primary_opens_beside_no_later_timeline_no_rival_and_no_silence():
@@ -290,4 +294,4 @@ def test_how_far_a_primary_is_known_to_have_come(written, control, is_alone, exp
 
 def test_time_is_spent_waiting_only_where_it_can_change_the_answer():
     assert opening_poll_timeout(MINE) < opening_poll_timeout(DELETED) == opening_poll_timeout(NAMES_ME)
-    assert patience_of_a_caller(MINE) > patience_of_a_caller(NAMES_ME) == 0
+    assert promote_retry_seconds(MINE) > promote_retry_seconds(NAMES_ME) == 0
