@@ -63,6 +63,7 @@ def expected_refusal(before, kind, request, view):
             (me.is_primary, "is_primary"),
             (not has_rival, "no_primary"),
         ],
+        "switchover": lambda: [(before.is_fenced, "fenced")],
         "restart": lambda: [(before.is_fenced, "fenced"), (is_blank, "not_ready")],
     }.get(kind, list)()
     stopping = [(me.is_terminating and "fence" not in kind, "not_ready")]

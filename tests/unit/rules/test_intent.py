@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from agent.rules.intent import Handover, Intent
+from agent.rules.intent import Handover, Intent, Promotion
 from agent.wire.peer import Reservation
 from agent.wire.status import Role
 from tests.harness.tables import table
@@ -30,6 +30,7 @@ PRIMARY = but(REPLICA, role=Role.PRIMARY, upstream=None)
 IN_DOUBT = but(PRIMARY, handover=HANDOVER, reserved=Reservation(timeline=3, by="b"))
 DAMAGED = but(REPLICA, lost_wal=(1, 200), is_diverged=True, has_stray_wal=True)
 REINIT, REWINDING = but(REPLICA, reinit="discard"), but(REPLICA, is_rewinding=True)
+WHY = Promotion(time="now", kind="failover", cause="why")
 FOR_A, FOR_C = Reservation(timeline=3, by="a"), Reservation(timeline=3, by="c")
 TO_REPLICA, TO_PRIMARY = {"role": Role.REPLICA}, {"role": Role.PRIMARY, "upstream": None}
 ON_THIRD = TO_PRIMARY | {"led_timeline": 3, "lineage": {1: "one", 2: "two", 3: "three"}, "reserved": FOR_A}
@@ -58,6 +59,13 @@ TRANSITIONS = {
         lambda i: i.promoted(3, "a", "three", "9.a").promotion_undone(i),
         {"upstream": None, "reserved": FOR_A},
     ),
+    "an undone promotion restores what was wrong with the data": (
+        REPLICA,
+        lambda i: i.promoted_by_hand().promoted(3, "a", "three").promotion_undone(i.promoted_by_hand()),
+        {"upstream": None, "reserved": FOR_A, "has_stray_wal": True},
+    ),
+    "a promotion's cause is kept": (PRIMARY, lambda i: i.with_promotion(WHY), {"promotion": WHY}),
+    "until it is in the history": (PRIMARY, lambda i: i.with_promotion(WHY).promotion_recorded(WHY), {}),
     "a fence leaves the role": (PRIMARY, lambda i: i.with_fence(True), {"is_fenced": True}),
     "a vote reserves the number": (REPLICA, lambda i: i.voted_for("c", "c:8000", 3), {"reserved": FOR_C}),
     "a primary that votes steps down": (
