@@ -94,6 +94,15 @@ def test_a_forwarded_call_runs_once_whatever_befalls_it(fate):
         assert restarts(world) == [b.name]
 
 
+def test_a_member_that_is_slow_to_reply_is_waited_for():
+    with World(Shape()) as world:
+        a, b, _ = world.start()
+        for _ in range(4):
+            world.intercept("/pg/restart", Fate(reply_delay=NEVER))
+        assert world.call(a, "restart", member=b.name, forward=True).status == 200
+        assert restarts(world) == [b.name]
+
+
 def test_a_member_that_falls_silent_with_the_call_is_not_said_to_have_refused():
     with World(Shape()) as world:
         a, b, _ = world.start()
@@ -134,14 +143,16 @@ def test_repeats_at_the_same_moment_restart_one(trouble):
             world.isolate(d)
         if trouble == "a cut link":
             world.cut(b, c)
-        chance = world.chance("arrivals")
+        chance, before = world.chance("arrivals"), 0
         for number in range(1, 9):
             calls = []
             for pod in chance.sample([b, c] if trouble == "a cut link" else [a, b, c, b], 2):
                 calls.append(world.send(pod, "restart", key=f"key-{number}"))
                 world.wait(chance.choice((0, 0.001, 0.003)))
             obeyed = [call.body["id"] for call in finish(world, *calls) if call.status == 200]
-            assert len(set(obeyed)) <= 1 and len(restarts(world)) <= number
+            on_record = restarts(world)
+            assert len(set(obeyed)) <= 1 and len(on_record) - before == len(set(obeyed))
+            before = len(on_record)
             assert trouble == "a cut link" or len(obeyed) == 2
 
 

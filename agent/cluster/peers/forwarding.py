@@ -21,6 +21,7 @@ _READ_SECONDS = 10
 # A long wait is made of short calls, since a proxy between members may limit each, and a frozen member must be noticed.
 _WAIT_SECONDS_PER_CALL = 2
 _SILENCE_SECONDS = 8
+_DECIDING_SECONDS = 60
 _RETRY_SECONDS = 0.2
 
 
@@ -96,7 +97,7 @@ class Forwarder:
             except CallFailed as error:
                 if error.never_sent and not may_have_arrived:
                     raise _unreachable(to.name, str(error)) from None
-                may_have_arrived, is_silent = True, clock.now() - heard_at >= _SILENCE_SECONDS
+                may_have_arrived, is_silent = True, await self._has_fallen_silent(to, clock.now() - heard_at)
                 if running and (is_silent or clock.now() >= deadline):
                     return running
                 if is_silent:
@@ -110,6 +111,12 @@ class Forwarder:
             if reply.status != 202 or clock.now() >= deadline:
                 return reply
             running, may_have_arrived, heard_at = reply, True, clock.now()
+
+    async def _has_fallen_silent(self, to: Destination, seconds_without_reply: float) -> bool:
+        """A member gives no reply until it has accepted or refused the call, which may take it a while."""
+        if _SILENCE_SECONDS <= seconds_without_reply < _DECIDING_SECONDS:
+            return to.name not in (await self._peers.ask([to.address], _LOCATE_SECONDS)).answers
+        return seconds_without_reply >= _DECIDING_SECONDS
 
     async def call(
         self,
