@@ -43,6 +43,9 @@ from agent.cluster.replication.slots import Slots
 from agent.cluster.replication.synchronous import SynchronousReplicas
 from agent.cluster.replication.upstream import UpstreamSelector
 from agent.cluster.replication.wal_comparison import WalComparison
+from agent.cluster.restart.requests import ClusterRestart
+from agent.cluster.restart.survey import RestartSurveyor
+from agent.cluster.restart.turns import RestartTurns
 from agent.cluster.restored_data import settle_restored_data
 from agent.cluster.shared_state import SharedStateStore
 from agent.control.interfaces import LeaseBackend, Network
@@ -128,6 +131,9 @@ class Agent:
         takeover, slots = Takeover(member, control, peers, ledger, operations, promoter), Slots(member, peers)
         self._forwarder = Forwarder(member, peers, reports, network)
         self._directory = directory = OperationDirectory(member, peers, operations, self._forwarder, tasks)
+        surveyor = RestartSurveyor(member, config, peers, reports, operations)
+        self._restart = restart = ClusterRestart(member, peers, shared, sharing, surveyor, operations)
+        directory.add_source(restart)
         self._peer_handlers = PeerHandlers(
             member,
             control,
@@ -141,12 +147,14 @@ class Agent:
             comparison,
             directory,
             sharing,
+            restart,
         )
         self._status = StatusBuilder(member, health, config, tasks, peers.ask)
         self._overview = Overview(member, peers, self._status, shared, sharing)
         self._pausing = Pausing(member, control, peers, shared, sharing)
         self._forget = Forget(member, control, peers, reports, shared, sharing, slots)
         self._periodic_tasks = [
+            *(restart.task, RestartTurns(member, shared, sharing, surveyor, reconciler.forget_failure).task),
             *(synchronous.task, HistoryRecorder(member, control, shared, tasks).task),
             *(health.task, maintenance.task, selector.task, slots.task, PeerPoller(member, peers, tasks).task),
             *(
@@ -162,6 +170,7 @@ class Agent:
     def make_api(self, metrics: Metrics, reload: Reload) -> Api:
         member, peers, operations = self.member, self._peers, self._operations
         operations.report_to(metrics.observe_operation)
+        self._restart.reload_with(reload)
         commands = Commands(
             member,
             peers,
@@ -172,6 +181,7 @@ class Agent:
             self._local,
             self._pausing,
             self._forget,
+            self._restart,
             reload,
         )
         dispatcher = Dispatcher(member.settings.name, commands, operations, self._directory, self._forwarder)

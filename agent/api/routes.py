@@ -12,6 +12,7 @@ from agent.wire.archive import ArchiveStatus, BackupsReply
 from agent.wire.errors import ErrorReply
 from agent.wire.keys import KeyReply, KeyRequest
 from agent.wire.operations import (
+    ClusterRestartRequest,
     DemoteRequest,
     ForgetRequest,
     Operation,
@@ -21,6 +22,7 @@ from agent.wire.operations import (
     Request,
     SwitchoverRequest,
 )
+from agent.wire.restart import RestartState, RestartStateRequest
 from agent.wire.shared import HistoryReply, SharedState
 from agent.wire.status import ClusterReply, ProbeReply, Status
 
@@ -157,6 +159,13 @@ ROUTES = (
         ForgetRequest,
         Place.PRIMARY,
     ),
+    _operation_route(
+        "/cluster/restart",
+        "Restart PostgreSQL on every member, one at a time",
+        ClusterRestartRequest,
+        Place.CLUSTER,
+        "cluster_restart",
+    ),
     _operation_route("/pg/fence", "Keep PostgreSQL down, across restarts too"),
     _operation_route("/pg/unfence", "Let PostgreSQL run again"),
     _operation_route("/pg/restart", "Restart PostgreSQL"),
@@ -182,5 +191,6 @@ ROUTES = (
     _peer_route("claim-key", KeyRequest, KeyReply, "Says what is known of an idempotency key, and notes the claim"),
     _peer_route("release-key", KeyRequest, ProbeReply, "Forgets a claim that started no operation"),
     _peer_route("shared", SharedState, SharedState, "Merges copies of the cluster's shared state"),
+    _peer_route("restart-state", RestartStateRequest, RestartState, "Says what waits for a restart on this member"),
     _peer_route("confirm", peer.FailsafeRequest, ProbeReply, "Promises not to contend for the Lease"),
 )

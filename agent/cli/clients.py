@@ -127,9 +127,9 @@ def _progress(target: Target) -> Iterator[Callable[[Operation, str], None]]:
 
 
 def operation_command(
-    path: str, *, on_primary: bool = False
+    path: str | Callable[[dict[str, Any]], str], *, on_primary: bool = False
 ) -> Callable[[Callable[..., dict[str, Any] | None]], click.Command]:
-    """Makes a command of a function that turns its own options into the request's body."""
+    """Makes a command of a function that turns its own options into the request's body. The path may depend on that."""
 
     def decorate(make_body: Callable[..., dict[str, Any] | None]) -> click.Command:
         @click.command()
@@ -141,7 +141,12 @@ def operation_command(
             body = {"member": member, "expectedTimeLineID": timeline, **(make_body(**own) or {})}
             if on_primary or member is not None:
                 body["forward"] = True
-            _perform(target, path, {key: value for key, value in body.items() if value is not None}, as_json)
+            _perform(
+                target,
+                path(body) if callable(path) else path,
+                {key: value for key, value in body.items() if value is not None},
+                as_json,
+            )
 
         return command
 
@@ -233,14 +238,22 @@ def unfence() -> None:
     """
 
 
-@operation_command("/pg/restart")
-def restart() -> None:
+@operation_command(lambda body: "/cluster/restart" if "pendingOnly" in body else "/pg/restart")
+@click.option("--all", "everywhere", is_flag=True, help="On every member, in the order that the change needs.")
+@click.option("--pending", is_flag=True, help="With --all: only where settings wait for it.")
+def restart(everywhere: bool, pending: bool) -> dict[str, Any]:
     """Restart PostgreSQL, so that settings that wait for it take effect.
 
     \b
-    Example:
+    Examples:
       pgpod restart --member pgpod-2
+      pgpod restart --all --pending
     """
+    if pending and not everywhere:
+        raise click.UsageError("--pending is for the whole cluster; add --all")
+    if everywhere and click.get_current_context().params["member"] is not None:
+        raise click.UsageError("--all restarts every member, and --member one; keep one of the two")
+    return {"pendingOnly": pending} if everywhere else {}
 
 
 @operation_command("/pg/reload")

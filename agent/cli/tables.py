@@ -133,4 +133,6 @@ def _label_for_key(key: str) -> str:
 def _result_value(key: str, value: Any) -> object:
     if isinstance(value, list):
         return ", ".join(map(str, value)) or "nothing"
+    if key == "skipped":
+        return ", ".join(f"{name} ({why})" for name, why in value.items()) or "nothing"
     return format_size(value) if key.lower().endswith("bytes") and isinstance(value, int) else value

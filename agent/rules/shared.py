@@ -7,6 +7,7 @@ write: a member with an old copy only fails over, or fails to, when it should no
 
 from collections.abc import Iterable, Mapping
 
+from agent.rules.restart_record import merge_restarts
 from agent.wire.errors import Code, Refusal
 from agent.wire.lsn import parse_lsn
 from agent.wire.peer import Report
@@ -40,6 +41,7 @@ def merge(own: SharedState, theirs: SharedState) -> SharedState:
         "forgotten": forgotten,
         "changes": theirs.changes | own.changes,
         "wal_ends": ends,
+        "restarts": merge_restarts(own.restarts, theirs.restarts),
     }
     return _bounded(own.model_copy(update=(theirs.model_extra or {}) | (own.model_extra or {}) | known))
 

@@ -225,6 +225,8 @@ class Settings(BaseModel):
     """A shell command, [run after each change of role](roles.md#a-command-at-each-change) with `PGPOD_ROLE` set."""
     on_role_change_timeout: Duration = Field("30s")  # type: ignore[assignment]
     """The time limit of one run of it."""
+    auto_restart: bool = False
+    """The cluster [restarts by itself](#restarting-the-cluster) once every member has an edit that needs it."""
     stop_timeout: Duration = Field("25s")  # type: ignore[assignment]
     """From SIGTERM to the immediate shutdown."""
     failover: Annotated[Literal["automatic", "manual"], _lower] = "automatic"

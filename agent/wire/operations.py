@@ -61,6 +61,11 @@ class ForgetRequest(Request):
     """The member that is gone."""
 
 
+class ClusterRestartRequest(Request):
+    pending_only: bool = False
+    """Restart only the members that have settings waiting for it."""
+
+
 class State(StrEnum):
     RUNNING = "running"
     SUCCEEDED = "succeeded"

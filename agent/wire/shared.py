@@ -3,6 +3,7 @@
 from pydantic import ConfigDict, Field
 
 from agent.wire.base import Model
+from agent.wire.restart import RestartPlan
 
 
 class Pause(Model):
@@ -59,6 +60,8 @@ class SharedState(Model):
     """By promotion ID."""
     wal_ends: dict[str, int] = Field(default_factory=dict)
     """Where the WAL of a former primary ended, as it found afterwards. By the ID of its promotion."""
+    restarts: dict[str, RestartPlan] = Field(default_factory=dict)
+    """The last restarts of the cluster, by ID."""
 
 
 class HistoryReply(Model):

@@ -23,6 +23,7 @@ class WarningCode(StrEnum):
     DELAYED_CANDIDATE = "delayed_candidate"
     INACTIVE_SLOT = "inactive_slot"
     NOT_AS_DECLARED = "not_as_declared"
+    RESTART_STOPPED = "restart_stopped"
     PARAMETER_OVERRIDDEN = "parameter_overridden"
     SUBSCRIPTION_DISABLED = "subscription_disabled"
     TABLESPACE_MISSING = "tablespace_missing"

@@ -255,6 +255,15 @@ class Faults:
     def restart(self, pod):
         return self._send(pod, "restart")
 
+    def restart_all(self, pod):
+        """Half the time for an edit that raises or lowers limits."""
+        chance, world = self._chance, self._world
+        if chance.random() < 0.5:
+            limits = {name: chance.choice((50, 100, 200)) for name in ("max_connections", "max_wal_senders")}
+            for one in world.pods.values():
+                one.edit_parameters(**limits)
+        return self._send(pod, "restart_all", pendingOnly=chance.random() < 0.3)
+
     def reinit(self, pod):
         return self._send(pod, "reinit", discard=self._chance.random() < 0.3)
 
@@ -318,7 +327,7 @@ UPSETS = {
 }  # fmt: skip
 """What costs a primary its role."""
 OTHERS = {
-    "promote": 10, "force_promote": 3, "restart": 3, "reinit": 3, "read_status": 2, "delete_lease": 3,
+    "promote": 10, "force_promote": 3, "restart": 3, "restart_all": 4, "reinit": 3, "read_status": 2, "delete_lease": 3,
     "restore_store": 3, "restart_agent": 8, "pause": 2, "forget": 4,
 }  # fmt: skip
 NEEDS_LEASE = ("delete_lease", "restore_store", "namesake")

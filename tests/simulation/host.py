@@ -16,6 +16,7 @@ from collections import deque
 from dataclasses import replace
 
 from agent.member.interfaces import Host
+from agent.postgres.config import UserConfig
 from agent.postgres.control_file import ClusterState
 from agent.rules.replication import ReplicationSettings
 from agent.system.waiting import Notifier, wait_for_event
@@ -117,16 +118,18 @@ class FakeConfig:
 
     def __init__(self):
         self.replication = ReplicationSettings()
+        self.user = UserConfig({}, ())
         self._written = None
 
     def write(self, user, replication, archive_parameters, reload_later=None):
         before, self._written = self._written, (user, replication)
+        self.user = user
         has_no_delay = replication.ignores_apply_delay or "recovery_min_apply_delay" not in user.parameters
         self.replication = replace(replication, ignores_apply_delay=has_no_delay)
         return before != self._written
 
     def configured_limits(self, user):
-        return dict(LIMITS)
+        return {name: int(user.parameters.get(name, default)) for name, default in LIMITS.items()}
 
 
 class FakePostmaster:
@@ -162,6 +165,13 @@ class FakePostmaster:
         pod, loop = self._pod, self._process.loop
         pod.world.invariants.on_launch(pod)
         self.process = pod.server = Server(pod, self._config.replication, self._on_log, self._on_change)
+        server, user = self.process, self._config.user
+        server.limits = self._config.configured_limits(user) | dict(limit_overrides)
+        server.limit_overrides, server.started_with, server.parameters = (
+            limit_overrides,
+            user.parameters,
+            user.parameters,
+        )
         self.is_alive, self.started_at = True, loop.time()
         self.is_frozen = self.is_stopping = self.was_ready = False
         self._process.host.watchdog.look()
@@ -190,7 +200,7 @@ class FakePostmaster:
 
     def reload(self):
         if self.process and not self.is_stopping:
-            self.process.reload(self._config.replication)
+            self.process.reload(self._config.replication, self._config.user.parameters)
 
     async def request_promotion(self):
         server = self.process

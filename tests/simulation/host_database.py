@@ -9,7 +9,7 @@ from agent.postgres.session import SqlError, SqlTimeout
 from agent.postgres.timelines import segment_name
 from agent.wire.lsn import format_lsn
 from tests.simulation.scheduler import settle
-from tests.simulation.volume import LIMITS, RECORD_SIZE, SEGMENT_SIZE, count_at, position_of
+from tests.simulation.volume import RECORD_SIZE, SEGMENT_SIZE, count_at, position_of
 
 _QUERY_SECONDS = 5
 
@@ -92,7 +92,9 @@ class FakeDatabase:
         return await self._query(look, timeout=SAMPLE_TIMEOUT_SECONDS)
 
     async def loaded_settings(self):
-        return await self._query(lambda _: LoadedSettings(LIMITS, frozenset()), timeout=SAMPLE_TIMEOUT_SECONDS)
+        return await self._query(
+            lambda server: LoadedSettings(server.limits, server.pending_restart), timeout=SAMPLE_TIMEOUT_SECONDS
+        )
 
     async def ping(self, timeout):
         await self._query(lambda _: None, timeout=timeout)

@@ -11,6 +11,7 @@ import orjson
 from agent.app import Agent
 from agent.client import Reply
 from agent.control.interfaces import LeaseBackend
+from agent.member.config.live_settings import user_config
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets
 from probes.diagnosis import Verdict
@@ -33,6 +34,7 @@ class Pod:
     def __init__(self, world, name, host, options):
         """`host` differs from `name` for a namesake. `options` are its settings."""
         self.world, self.name, self.host, self.options = world, name, host, options
+        self.parameters = {}
         self.address = options["address"]
         self.volume = Volume(world.next_number())
         self.process = self.server = self.last_stream_problem = None
@@ -57,7 +59,8 @@ class Pod:
 
     @property
     def settings(self):
-        return _settings(tuple(self.options.items()))
+        settings = _settings(tuple(self.options.items()))
+        return settings.model_copy(update={"parameters": self.parameters}) if self.parameters else settings
 
     @property
     def intent(self):
@@ -92,6 +95,13 @@ class Pod:
         self.world.limits.note_settings()
         if self.process and self.process.core:
             self.process.loop.call_soon(self.process.core.apply_settings, self.settings)
+
+    def edit_parameters(self, **parameters):
+        """Replaces PostgreSQL's parameters in its file."""
+        self.world.tell(f"the parameters of {self} are now {parameters}")
+        self.parameters = {name: str(value) for name, value in parameters.items()}
+        if self.process and self.process.core:
+            self.process.loop.call_soon(self.process.load_parameters)
 
     def kill(self):
         """The agent is PID 1, so PostgreSQL goes with it."""
@@ -208,6 +218,10 @@ class Process:
             self.world.invariants.on_agent_failure(self, error)
             await asyncio.sleep(1)
         self.world.scheduler.after(0.02, self.pod.note_exit, self)
+
+    def load_parameters(self):
+        self.core.member.live.accept(user_config(self.pod.settings))
+        self.core.config.apply()
 
     def complete(self, coroutine, timeout=600):
         task = self.loop.create_task(coroutine)

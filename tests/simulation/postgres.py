@@ -6,7 +6,7 @@ It is faithful where the role protocol depends on it, also where that is unwelco
 from agent.postgres.control_file import ClusterState
 from agent.postgres.timelines import History
 from tests.simulation.streaming import Stream
-from tests.simulation.volume import is_on, position_of, segment_start
+from tests.simulation.volume import LIMITS, is_on, position_of, segment_start
 
 _CLEAN = (ClusterState.SHUT_DOWN, ClusterState.SHUT_DOWN_IN_RECOVERY)
 
@@ -22,6 +22,9 @@ class Server:
         self.sender_settings = settings
         """Those that its WAL senders go by. Each process loads a change in its own time."""
         self.loads = 0
+        self.limits, self.limit_overrides = LIMITS, {}
+        self.started_with, self.parameters = {}, {}
+        """The user's parameters at its start, and at its last reload."""
         self.how_it_ended = None
         self.is_alive, self.is_standby = True, self.data.is_standby
         self.was_ready = self.is_stopping = self.is_frozen = self.has_refused_to_start = False
@@ -108,6 +111,10 @@ class Server:
             return
         self.history = data.history(data.newest_timeline(data.timeline) if self.is_standby else data.timeline)
         needed = data.wal[min(max(data.checkpoint.index + 1, data.min_recovery), len(data.wal)) - 1]
+        if self.started_with.get("shared_preload_libraries") == "missing":
+            self.has_refused_to_start = True
+            self.end('could not access file "missing"')
+            return
         if self.pod.is_postgres_broken or not is_on(self.history, needed):
             self.has_refused_to_start = True
             self.end("refuses to start" if self.pod.is_postgres_broken else "is not on the newest timeline's history")
@@ -130,6 +137,8 @@ class Server:
 
     def _open(self):
         self.data.state, self.was_ready = ClusterState.IN_PRODUCTION, True
+        if self.limits != self.data.limits:
+            self.flush(self.append("parameter change"))
         self.log()
         self.world.note_opening(self)
 
@@ -148,14 +157,19 @@ class Server:
             self.was_ready = True
             self.log()
 
-    def reload(self, settings):
-        self._unloaded = settings
+    @property
+    def pending_restart(self):
+        names = {*LIMITS, "shared_buffers", "shared_preload_libraries"} - self.limit_overrides.keys()
+        return frozenset(name for name in names if self.parameters.get(name) != self.started_with.get(name))
+
+    def reload(self, settings, parameters):
+        self._unloaded = settings, parameters
         is_prompt = self.chance.random() < 0.9
         self.signal(self.chance.uniform(0.001, 0.01) if is_prompt else self.chance.random(), self._load)
 
     def _load(self):
         if self._unloaded:
-            self.settings, self._unloaded = self._unloaded, None
+            (self.settings, self.parameters), self._unloaded = self._unloaded, None
             self.loads += 1
             self.later(self.chance.uniform(0, 0.02), self._load_in_senders)
             self.log()
@@ -170,6 +184,7 @@ class Server:
     def append(self, kind):
         wal = self.data.wal
         wal.append(self.world.new_record(len(wal), self.history.timeline, kind, wal[-1]))
+        wal[-1].limits = self.data.limits = self.limits
         return wal[-1]
 
     def commit(self):
@@ -278,6 +293,7 @@ class Server:
         self._is_replaying = False
         if not self.has_conflict and not self.is_stopping and (self.is_promoting or not self.is_paused):
             self.replayed = count = self._replayable(count)
+            self.data.limits = self.data.wal[count - 1].limits
             self._note_consistency()
             if self.data.wal[count - 1].kind == "checkpoint" and self.chance.random() < 0.5:
                 self.checkpoint()

@@ -38,6 +38,8 @@ class Record:
     timeline: int
     kind: str
     previous: "Record | None" = field(repr=False)
+    limits: dict = field(default_factory=lambda: LIMITS, repr=False)
+    """Those of the primary that wrote it."""
     received_by: list = field(default_factory=list, repr=False)
     """The pods that have had a copy of it."""
 
@@ -66,6 +68,7 @@ class Data:
     """The first record that each keeps; None once it is lost."""
     is_standby: bool = False
     has_backup_label: bool = False
+    limits: dict = field(default_factory=lambda: LIMITS)
     damage: str | None = None
     """Why the data files do not match the WAL. PostgreSQL would not notice."""
 
@@ -84,7 +87,7 @@ class Data:
             self.checkpoint.timeline,
             position_of(self.min_recovery) if self.min_recovery else 0,
             self.min_recovery_timeline,
-            LIMITS,
+            self.limits,
             SEGMENT_SIZE,
         )
 

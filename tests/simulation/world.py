@@ -307,6 +307,7 @@ class World:
         path = (
             f"/cluster/{operation}" if operation in ("switchover", "pause", "resume", "forget") else f"/pg/{operation}"
         )
+        path = "/cluster/restart" if operation == "restart_all" else path
         self.tell(f"{operation} on {pod} {body or ''}")
         request = Request("POST", f"{path}?wait={wait}", orjson.dumps(body), {"Idempotency-Key": key} if key else None)
         return self._request(pod, request, operation)

@@ -13,12 +13,14 @@ from agent.cluster.operations.runner import OperationRun, OperationRunner, Resul
 from agent.cluster.operations.switchover import Switchover
 from agent.cluster.peers.registry import PeerRegistry
 from agent.cluster.peers.reports import ReportBuilder
+from agent.cluster.restart.requests import ClusterRestart
 from agent.member.member import Member
 from agent.rules.admit import check_guards
 from agent.rules.keys import signature_of
 from agent.system import clock
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import (
+    ClusterRestartRequest,
     DemoteRequest,
     ForgetRequest,
     Operation,
@@ -49,6 +51,7 @@ class Commands:
         local: LocalOperations,
         pausing: Pausing,
         forget: Forget,
+        restart: ClusterRestart,
         reload: Reload,
     ) -> None:
         self._member = member
@@ -60,6 +63,7 @@ class Commands:
         self._local = local
         self._pausing = pausing
         self._forget = forget
+        self._restart = restart
         self._reload_settings = reload
 
     def submit(self, kind: str, request: Request, key: str | None, *, is_forwarded: bool = False) -> OperationRun:
@@ -91,6 +95,8 @@ class Commands:
             return partial(self._pausing.pause, request)
         if isinstance(request, ForgetRequest):
             return partial(self._forget.run, request)
+        if isinstance(request, ClusterRestartRequest):
+            return partial(self._restart.run, request)
         works = {"fence": local.fence, "unfence": local.unfence, "restart": local.restart, "reload": self._reload}
         return partial(
             (works | {"backup": self._backup, "adopt": self._adopt, "resume": self._pausing.resume})[kind], request

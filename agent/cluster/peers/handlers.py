@@ -10,6 +10,7 @@ from agent.cluster.peers.reports import ReportBuilder
 from agent.cluster.peers.sharing import StateSharing
 from agent.cluster.replication.slots import Slots
 from agent.cluster.replication.wal_comparison import WalComparison
+from agent.cluster.restart.requests import ClusterRestart
 from agent.member.maintenance import PrimaryMaintenance
 from agent.member.member import Member
 from agent.rules import votes
@@ -27,6 +28,7 @@ from agent.wire.peer import (
     TakeOverRequest,
     VoteRequest,
 )
+from agent.wire.restart import RestartState, RestartStateRequest
 from agent.wire.shared import SharedState
 from agent.wire.status import ProbeReply
 
@@ -48,6 +50,7 @@ class PeerHandlers:
         comparison: WalComparison,
         directory: OperationDirectory,
         sharing: StateSharing,
+        restart: ClusterRestart,
     ) -> None:
         self._member = member
         self._name = member.settings.name
@@ -62,6 +65,7 @@ class PeerHandlers:
         self._comparison = comparison
         self._directory = directory
         self._sharing = sharing
+        self._restart = restart
 
     async def news(self, report: Report) -> Report:
         self._peers.note_caller(report.name)
@@ -127,6 +131,9 @@ class PeerHandlers:
 
     async def shared(self, theirs: SharedState) -> SharedState:
         return await self._sharing.answer(theirs)
+
+    async def restart_state(self, request: RestartStateRequest) -> RestartState:
+        return await self._restart.answer(request)
 
     def _check_addressee(self, name: str) -> None:
         """An address can come to lead to another member."""

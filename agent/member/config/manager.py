@@ -25,6 +25,7 @@ class ConfigManager:
         self.retries_quickly_until = 0.0
         """Just after a change of primary, a standby tries to connect more often."""
         self.running_limits: Mapping[str, int] = {}
+        self.limits_after_restart: Mapping[str, int] = {}
         self.pending_restart: Mapping[str, bool] = {}
         """Settings that wait for a restart, and whether each is a shared limit being lowered."""
         member.archive.parameters_changed.listen(self.apply)
@@ -72,13 +73,13 @@ class ConfigManager:
     def configured_limits(self) -> dict[str, int]:
         return self._member.host.config.configured_limits(self._member.live.config)
 
-    def _has_read(self, sample: Sample) -> bool:
+    def has_read(self, sample: Sample) -> bool:
         return self._loaded == (self._member.postmaster.process, sample.configured_at)
 
     async def read_loaded(self, sample: Sample) -> None:
         """Scanning pg_settings is slow, so it is done only when the server has loaded its configuration anew."""
         member, process = self._member, self._member.postmaster.process
-        if self._has_read(sample):
+        if self.has_read(sample):
             return
         if self._loaded and self._loaded[0] is not process:
             self.running_limits = {}
@@ -87,7 +88,7 @@ class ConfigManager:
             self._loaded, self.running_limits = (process, sample.configured_at), loaded.limits
             # Someone may have used ALTER SYSTEM on what the agent owns.
             self.apply()
-            configured = self.configured_limits()
+            self.limits_after_restart = configured = self.configured_limits()
             overridden = {name for name, value in member.server.limit_overrides.items() if value != configured[name]}
             self.pending_restart = {
                 name: name in configured and configured[name] < loaded.limits[name]
@@ -97,5 +98,5 @@ class ConfigManager:
 
     async def until_read(self, sample: Sample, timeout: float) -> None:
         """For the status, which must show the settings of its own sample and yet change nothing."""
-        if not self._has_read(sample):
-            await self._loaded_changed.until(lambda: self._has_read(sample), timeout)
+        if not self.has_read(sample):
+            await self._loaded_changed.until(lambda: self.has_read(sample), timeout)

@@ -1,0 +1,1 @@
+"""Restarts PostgreSQL on every member, one at a time. `agent.rules.restart` decides the order."""
