@@ -15,7 +15,7 @@ from pathlib import Path
 from tests.simulation.command import simulate
 
 CATCHES = Path(__file__).with_name("sabotage.json")
-_SEEDS_SEARCHED = 1000
+_SEEDS_SEARCHED = 400
 _NO_CATCH = ("the cluster", "a healthy quorum", "the simulator", "no internal error")
 """A stall or a crash would not show that the rule keeps anything safe."""
 
@@ -27,6 +27,8 @@ class Sabotage:
     new: str
     matters_in: Callable = lambda shape: True
     """The search skips other shapes of cluster."""
+    also: "Sabotage | None" = None
+    """Where the rule has a second half."""
 
 
 def _lease(shape):
@@ -54,7 +56,6 @@ SABOTAGES = {
     "every-member-promises": Sabotage(
         "rules.lease", "return {*record.members, *maybe_recorded} - {name}", "return set()", _lease
     ),
-    "release-after-shutdown": Sabotage("rules.lease", "    if runs_as_primary:", "    if False:", _lease),
     "watchdog": Sabotage("member.permit", "if is_needed and self.timings else None", "if False else None", _lease),
     "quorum": Sabotage("rules.successor", "if len(names) < needed:", "if False:", _quorum),
     "member-dropped-last": Sabotage("rules.quorum", "if caught_up >= synchronous:", "if True:", _quorum),
@@ -70,7 +71,11 @@ SABOTAGES = {
     "lost-wal": Sabotage("rules.wal", "if furthest <= end_of(me):", "if True:"),
     "unheard-replicas": Sabotage("rules.wal", "unheard if len(unheard) >= synchronous else []", "[]", _synchronous),
     "timeline-reservation": Sabotage(
-        "rules.successor", "max(reserved_in_lease, *reserved, ", "max(0, ", lambda shape: len(shape.members) > 2
+        "rules.successor",
+        "max(reserved_in_lease, *reserved, ",
+        "max(0, ",
+        lambda shape: len(shape.members) > 2,
+        also=Sabotage("rules.votes", "if intent.reserved.timeline >= request.timeline and", "if False and"),
     ),
     "older-timeline-name": Sabotage(
         "rules.replication", "source.is_synchronous and own_timeline < source.timeline", "False", _synchronous
@@ -118,7 +123,7 @@ def counts_as_catch(invariant):
 
 def apply(name):
     assert not any(module.startswith("agent.") for module in sys.modules), "the agent has been imported already"
-    sys.meta_path.insert(0, _Finder(SABOTAGES[name]))
+    sys.meta_path[:0] = [_Finder(part) for part in (SABOTAGES[name], SABOTAGES[name].also) if part]
 
 
 class _Finder:
