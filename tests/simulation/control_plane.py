@@ -76,7 +76,7 @@ class Store:
         """Only while it is down."""
         self.lease = backup[0]
         self.revision = self.revision + 10**6 if bumps_revision else backup[1]
-        self._world.limits.note_lease_lost()
+        self._world.limits.note_lease_lost(is_restored=True)
 
     def set_down(self, is_down):
         self.is_down = is_down

@@ -47,6 +47,7 @@ class Limits:
         self.world = world
         self._forces, self._old_copies = [], []
         self._paused_at = {}
+        self._restored_at, self._is_record_old = None, False
         self._recorded = {}
         """For each timeline, the furthest position that the Lease has had on record, and whether it was final."""
         self.has_lost_lease = self.has_lost_volume = False
@@ -62,6 +63,7 @@ class Limits:
         self._forces = [force for force in self._forces if force.request is not request]
 
     def note_opening(self, pod):
+        self._is_record_old = False
         if self.world.uses_lease:
             self._end_forces(pod.process)
 
@@ -97,7 +99,9 @@ class Limits:
         known = self._recorded.get(record["timeline"], (0, False))
         self._recorded[record["timeline"]] = max(known[0], record["position"]), record["isFinal"]
 
-    def note_lease_lost(self):
+    def note_lease_lost(self, *, is_restored=False):
+        if is_restored:
+            self._restored_at, self._is_record_old = self.world.now, True
         self.has_lost_lease = True
         record = self.world.store.record
         self._recorded = {record["timeline"]: (record["position"], record["isFinal"])} if record else {}
@@ -170,6 +174,9 @@ class Limits:
     def excuse_for_loss(self, commit, successor):
         if self._is_forced(commit.at):
             return "whatever force overrides"
+        # "A restore of the API server from a backup (…) One that has restarted since trusts the old record."
+        if self._restored_at and successor.pod.process.started_at >= self._restored_at and self._is_record_old:
+            return "the successor's agent has seen only a Lease from a backup"
         if not any(data.has(commit.record) for data in self.copies()) and commit.replicas:
             return "commits of which every copy is gone"
         if not commit.replicas and all(number for number, _ in self._settings):

@@ -192,7 +192,7 @@ class Process:
         self.loop = VirtualLoop(self.world.scheduler, pod.host, chance, self._on_loop_error, **pod.clock)
         self.world.loops.append(self.loop)
         self.is_alive, self.is_frozen = True, False
-        self.resumed_at = 0
+        self.started_at = self.resumed_at = self.world.now
         self.was_named = False
         """By the operator, as the primary."""
         self.api = self.core = None

@@ -104,10 +104,11 @@ class Rounds:
         """The successor is struck before the others have followed it, and another has to take over."""
         self._strike((*_SILENCING, "demote", "fence", "terminate"), primary, (1.2, 4))
         self._ask_for_promotions()
-        if successor := self._wait_for([self._chance.choice((*_PROMOTION, "opening"))], 2 * self._duration):
+        if successor := self._wait_for([self._chance.choice((*_PROMOTION, "opening", "opening"))], 2 * self._duration):
             self._strike((*_SILENCING, *_SILENCING, *_INTERRUPTING), successor, (0.1, 3, 3))
             self._pause(0.5)
             self._ask_for_promotions([pod for pod in self._world.pods.values() if pod is not successor])
+            self._world.comes_true(lambda: self._world.primary not in (None, successor), 2.5 * self._duration)
 
     def _divergence(self, primary, replicas):
         """The primary writes what nobody gets, is replaced, and returns while its successor lacks replicas."""
@@ -128,9 +129,9 @@ class Rounds:
     def _failsafe(self, primary, replicas):
         """The primary has lost the store, and goes on by the promises of those that it still reaches."""
         chance = self._chance
-        self._strike(("cut_from_store", "cut_from_store", "cut_from_store", "lose_replies_of_store"), primary, (4,))
-        self._pause(0.1, self._duration)
-        far = self._some(replicas, 0.5) or [chance.choice(replicas)]
+        self._strike(("cut_from_store",) * 5 + ("lose_replies_of_store",), primary, (4,))
+        self._pause(0.1, 0.1, self._duration)
+        far = chance.sample(replicas, max(1, len(replicas) - chance.choice((0, 1, 1, 2))))
         cuts = [self.striker.strike("cut_one_link", primary, 4 * self._duration, pod) for pod in far]
         self._ask_for_promotions(far)
         self._world.wait(0.8 * self._duration)
@@ -141,11 +142,13 @@ class Rounds:
                 self.striker.end(*cuts)
                 self._pause(self._duration)
                 return
-            if event:
+            if event and chance.random() < 0.6:
                 self._world.wait(0.02)
-                self._strike(("restart_agent", "restart_agent", "cut_one_link", "promote"), event[1], (1,))
-                self.striker.strike_later(0.5 * chance.random(), "promote", chance.choice(far))
-                self._pause(0.5 * self._duration)
+                self.striker.strike("cut_one_link", primary, 2 * self._duration, event[1])
+                self._strike(("restart_agent", "restart_agent", "restart_agent", "promote"), event[1], (1,))
+                for _ in range(2):
+                    self.striker.strike_later(0.8 * self._duration * chance.random(), "promote", chance.choice(far))
+                self._world.wait(0.5 * self._duration)
 
     def _namesake(self, primary, replicas):
         chance = self._chance

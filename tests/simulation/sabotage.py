@@ -93,6 +93,18 @@ SABOTAGES = {
         '    if False:\n        return f"initdb',
         lambda shape: shape.control_plane == "none",
     ),
+    "witness": Sabotage(
+        "rules.witness",
+        "<= len(candidates) + 1:\n        return Proof.NONE",
+        "<= len(candidates) + 1:\n        return Proof.NOT_REPLACED",
+        lambda shape: shape.control_plane == "none",
+    ),
+    "lowered-quorum-is-recorded": Sabotage(
+        "cluster.replication.membership",
+        "in_force if lowered_to is None else min(in_force, lowered_to)",
+        "in_force",
+        lambda shape: _lease(shape) and "synchronous_mode" in shape.settings,
+    ),
     "fence": Sabotage("rules.intent", " and not self.is_fenced", ""),
 }
 
