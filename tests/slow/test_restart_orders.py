@@ -3,6 +3,7 @@
 import json
 
 from tests.harness.outside import Volume
+from tests.harness.waiting import until
 
 STARTED = "select pg_postmaster_start_time()"
 
@@ -30,3 +31,13 @@ def test_limits_move_both_ways_and_a_bad_setting_stops_at_the_first_member(clust
     assert c.get(f"/operations/{reply.body['id']}").body["error"] == reply.body["error"]
     assert (a.value(STARTED), c.value(STARTED)) == before
     assert b.value("show shared_preload_libraries") == ""
+
+
+def test_the_automatic_restart_lowers_a_limit_under_the_lease(cluster, namespace):
+    volume = Volume(cluster.root / "settings", file=parameters(max_connections=60))
+    members = cluster.launch(
+        cluster.plan_with_lease(namespace, 2, PGPOD_CONFIG=volume["file"], PGPOD_AUTO_RESTART="on")
+    )
+    volume.update(file=parameters(max_connections=30))
+    until(lambda: all(member.value("show max_connections") == "30" for member in members), "the limit has fallen")
+    assert cluster.settle() is members[0]

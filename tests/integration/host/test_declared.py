@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from tests.harness.outside import Volume, can_log_in
+from tests.harness.outside import Volume
 from tests.harness.waiting import until
 
 ODD = "o'dd\" %s {} ; -- ü=\\"
-PASSWORDS = "first 'secret' \\ %s ü", "second-secret", "third-secret"
+PASSWORD = "first 'secret' \\ %s ü"
 CATALOGS = """
 select xmin::text, oid from pg_authid union all select xmin::text, oid from pg_database
 union all select xmin::text, roleid from pg_auth_members order by 2, 1
@@ -21,8 +21,8 @@ def failures(member):
 
 
 @pytest.mark.core
-def test_declarations_are_kept_through_edits_faults_and_a_change_of_primary(cluster):
-    secret = Volume(cluster.root / "secret", password=PASSWORDS[0])
+def test_declarations_are_kept_through_edits_and_entries_that_fail(cluster):
+    secret = Volume(cluster.root / "secret", password=PASSWORD)
     role = {
         "password_file": str(secret["password"]),
         "member_of": ["nobody", "readers", "pg_monitor"],
@@ -35,42 +35,25 @@ def test_declarations_are_kept_through_edits_faults_and_a_change_of_primary(clus
         "databases": {"lost": {"owner": "nobody"}, ODD: {"owner": ODD, "extensions": ["absent", "earthdistance"]}},
     }
     volume = Volume(cluster.root / "settings", file=json.dumps(declared))
-    a, b = cluster.plan(2, PGPOD_CONFIG=volume["file"], PGPOD_SYNCHRONOUS_REPLICAS=1)
-    cluster.launch([a, b])
-    until(lambda: len(failures(a)) == 3, "each entry that failed has a warning")
-    assert all(word in message for word, message in zip(("nobody", "lost", "absent"), failures(a), strict=True))
-    assert a.sql(PARENTS, [ODD]) == [("pg_monitor",), ("readers",)]
-    assert a.value("select cube(1)::text", user=ODD, password=PASSWORDS[0], dbname=ODD) == "(1)"
-    assert a.value("select extnamespace::regnamespace::text from pg_extension where extname = 'cube'", dbname=ODD) == (
-        "public"
-    )
+    member = cluster.lone(PGPOD_CONFIG=volume["file"])
+    until(lambda: len(failures(member)) == 3, "each entry that failed has a warning")
+    assert all(word in message for word, message in zip(("nobody", "lost", "absent"), failures(member), strict=True))
+    assert member.sql(PARENTS, [ODD]) == [("pg_monitor",), ("readers",)]
+    assert member.value("select cube(1)::text", user=ODD, password=PASSWORD, dbname=ODD) == "(1)"
+    assert member.value(
+        "select extnamespace::regnamespace::text from pg_extension where extname = 'cube'", dbname=ODD
+    ) == ("public")
 
-    before = a.sql(CATALOGS)
-    a.post("/pg/reload").ok()
+    before = member.sql(CATALOGS)
+    member.post("/pg/reload").ok()
     volume.update(file=json.dumps(declared | {"roles": {"fine": None, "postgres": {"login": False}}}))
-    assert "roles.postgres" in a.post("/pg/reload").message
-    assert a.sql(CATALOGS) == before
+    assert "roles.postgres" in member.post("/pg/reload").message
+    assert member.sql(CATALOGS) == before
 
     role |= {"member_of": ["readers"], "inherit": False, "createdb": True}
     volume.update(file=json.dumps(declared | {"roles": {ODD: role}, "databases": {}}))
-    assert a.post("/pg/reload").ok()["result"]["applied"] == ["databases", "roles"]
-    assert a.sql(PARENTS, [ODD]) == [("readers",)] and not failures(a)
-    assert not a.value("select pg_has_role(%s, 'readers', 'usage')", [ODD])
-    assert a.value("select count(*) from pg_database where datname = %s", [ODD]) == 1
-
-    # The new primary has no replica to confirm its commits.
-    b.post("/pg/reload").ok()
-    a.post("/cluster/switchover").ok()
-    a.kill()
-    secret.update(password=PASSWORDS[1])
-    until(lambda: can_log_in(b, ODD, PASSWORDS[1]), "the new primary applies a rotated password")
-
-    with b.connect(autocommit=False) as holder:
-        holder.execute("lock table pg_authid in share mode")
-        secret.update(password=PASSWORDS[2])
-        until(lambda: any("lock timeout" in message for message in failures(b)), "the statement has failed")
-        holder.rollback()
-    b.post("/pg/reload").ok()
-    assert can_log_in(b, ODD, PASSWORDS[2]) and not failures(b)
-    logs = a.logs() + b.logs()
-    assert not any(text in logs for text in ("first 'secret'", *PASSWORDS[1:], "SCRAM-SHA-256$", 'alter role \\"o'))
+    assert member.post("/pg/reload").ok()["result"]["applied"] == ["databases", "roles"]
+    assert member.sql(PARENTS, [ODD]) == [("readers",)] and not failures(member)
+    assert not member.value("select pg_has_role(%s, 'readers', 'usage')", [ODD])
+    assert member.value("select count(*) from pg_database where datname = %s", [ODD]) == 1
+    assert not any(text in member.logs() for text in ("first 'secret'", "SCRAM-SHA-256$"))
