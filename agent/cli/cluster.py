@@ -40,7 +40,7 @@ def resume() -> None:
     """
 
 
-@operation_command("/cluster/forget")
+@operation_command("/cluster/forget", on_primary=True)
 @click.argument("name")
 def forget(name: str) -> dict[str, Any]:
     """Drop a member that is gone from the quorum, the slots and the status.
@@ -49,7 +49,7 @@ def forget(name: str) -> dict[str, Any]:
     Example:
       pgpod forget --address pgpod-r pgpod-3
     """
-    return {"name": name, "forward": True}
+    return {"name": name}
 
 
 @click.command()

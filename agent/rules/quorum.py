@@ -86,6 +86,19 @@ def agreed_replicas(own_setting: int, in_force: int, others_settings: Iterable[i
     return max(own_setting, min(in_force, max(others_settings, default=0)))
 
 
+@dataclass(frozen=True)
+class HeardSettings:
+    number: int
+    mode: str
+    heard_at: float
+
+
+def settings_that_still_count(absent: Mapping[str, HeardSettings], lowered_at: float) -> dict[str, HeardSettings]:
+    """An edit that lowers this member's setting is meant for every member, and one that is gone can never say that it
+    has it. So a member that no longer answers counts only if it has been heard from since."""
+    return {name: settings for name, settings in absent.items() if settings.heard_at > lowered_at}
+
+
 def setting_of(other: Report, in_force: int) -> int:
     if other.synchronous_setting is not None:
         return other.synchronous_setting

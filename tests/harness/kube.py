@@ -210,6 +210,15 @@ class Namespace:
     def lease(self):
         return self.server.request("GET", self.lease_path)
 
+    def events(self):
+        return self.server.request("GET", f"{self._core}/events")["items"]
+
+    def forbid(self, resource):
+        """Takes it out of the members' Role, as if that were an older release's."""
+        path = f"{_RBAC}/namespaces/{self.name}/roles/pgpod"
+        role = self.server.request("GET", path)
+        self.server.request("PUT", path, role | {"rules": [r for r in role["rules"] if resource not in r["resources"]]})
+
     def delete_lease(self):
         self.server.request("DELETE", self.lease_path)
 

@@ -133,16 +133,18 @@ def test_the_highest_priority_succeeds_in_a_switchover_and_in_a_failover(favouri
 
 
 @pytest.mark.parametrize("plane", PLANES)
-def test_with_both_replicas_lost_lowering_the_setting_frees_commits_with_no_restart(plane):
+@pytest.mark.parametrize("edit", [{"synchronous_replicas": 0}, {"synchronous_mode": "preferred"}])
+@pytest.mark.parametrize("noticed_after", [0, 25])
+def test_with_both_replicas_lost_an_edit_frees_commits_with_no_restart(plane, edit, noticed_after):
     with World(Shape(members="abc", control_plane=plane, synchronous=1)) as world:
         primary, *replicas = world.start()
         server = primary.server
         for pod in replicas:
             pod.cut_power()
-        world.wait(25)
-        assert not commits_go_on(world)
-        primary.edit_settings(synchronous_replicas=0)
-        assert commits_go_on(world) and primary.server is server
+        world.wait(noticed_after)
+        assert not commits_go_on(world, 0.5)
+        primary.edit_settings(**edit)
+        assert commits_go_on(world, 7) and primary.server is server
 
 
 def test_one_members_lower_setting_does_not_make_the_cluster_asynchronous():

@@ -1,5 +1,6 @@
 """The one owner of how many replicas confirm each commit, and of their names. `agent.rules.quorum` has the rules."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 
 from agent.cluster.peers.registry import PeerRegistry
@@ -9,6 +10,7 @@ from agent.rules import quorum
 from agent.rules.lease import LeaseRecord
 from agent.rules.preferred import is_preferred
 from agent.rules.replication import SyncStandbys
+from agent.system import clock
 from agent.wire.peer import Report
 from agent.wire.warnings import StatusWarning, WarningCode
 
@@ -28,9 +30,9 @@ class SynchronousReplicas:
     def __init__(self, member: Member, peers: PeerRegistry) -> None:
         self._member = member
         self._peers = peers
-        self._others_settings: dict[str, int] = {}
-        """As heard since this agent started, or since its own setting was last lowered."""
-        self._others_modes: dict[str, str] = {}
+        self._others: dict[str, quorum.HeardSettings] = {}
+        """Of the other candidates, as heard since this agent started."""
+        self._lowered_at = -math.inf
         self._in_force = member.settings.synchronous_replicas
         self._availability = ReplicaAvailability(member)
         self.task = self._availability.task
@@ -41,7 +43,7 @@ class SynchronousReplicas:
     def wanted(self) -> int:
         """The number that this member goes by as the primary."""
         own = self._member.live.current.synchronous_replicas
-        return quorum.agreed_replicas(own, self._in_force, self._others_settings.values())
+        return quorum.agreed_replicas(own, self._in_force, (other.number for other in self._others.values()))
 
     @property
     def lowered_to(self) -> int | None:
@@ -49,33 +51,34 @@ class SynchronousReplicas:
         return self._availability.lowered_to
 
     def review(self, names: tuple[str, ...], record: LeaseRecord | None, *, is_leader: bool) -> None:
-        member, others = self._member, self._peers.live_reports()
+        member, live = self._member, self._peers.live()
         before, own = self._own_settings, member.live.current
         self._own_settings = own
-        # An edit is meant for every member, and those that are gone can never say that they have it.
-        if own.synchronous_replicas < before.synchronous_replicas:
-            self._others_settings = {}
-        if own.synchronous_mode != before.synchronous_mode:
-            self._others_modes = {}
+        if own.synchronous_replicas < before.synchronous_replicas or own.synchronous_mode != before.synchronous_mode:
+            self._lowered_at = clock.now()
         if not (could_write := member.could_write):
+            others = [peer.report for peer in live.values() if peer.report]
             self._in_force = quorum.number_in_force(self._in_force, record, member.upstream.primary_report, others)
         candidates = {known.name for known in self._peers.known.members if known.is_candidate}
-        heard = self._others_settings | {other.name: quorum.setting_of(other, self._in_force) for other in others}
-        self._others_settings = {name: setting for name, setting in heard.items() if name in candidates}
-        modes = self._others_modes | {other.name: other.synchronous_mode for other in others}
-        self._others_modes = {name: mode for name, mode in modes.items() if name in candidates}
+        heard = quorum.settings_that_still_count(self._others, self._lowered_at) | {
+            name: quorum.HeardSettings(
+                quorum.setting_of(peer.report, self._in_force), peer.report.synchronous_mode, peer.heard_at
+            )
+            for name, peer in live.items()
+            if peer.report
+        }
+        self._others = {name: settings for name, settings in heard.items() if name in candidates}
         # A lower number is forgotten for good only once every candidate's setting is known.
         if could_write and (self.wanted > self._in_force or candidates <= heard.keys()):
             self._in_force = self.wanted
         number = quorum.number_to_configure(self.wanted, record, is_leader=is_leader)
         lowered_to = quorum.lowering_to_configure(self.lowered_to, record, is_leader=is_leader)
-        prefers = is_preferred(own.synchronous_mode, self._others_modes.values())
+        prefers = is_preferred(own.synchronous_mode, (other.mode for other in self._others.values()))
         member.directions.sync_standbys.publish(SyncStandbys(number, names, self._in_force, prefers, lowered_to))
 
     def forget_all_but(self, names: Collection[str]) -> None:
         """After a forced promotion, the settings of members that are gone must not keep commits waiting."""
-        self._others_settings = {name: setting for name, setting in self._others_settings.items() if name in names}
-        self._others_modes = {name: mode for name, mode in self._others_modes.items() if name in names}
+        self._others = {name: settings for name, settings in self._others.items() if name in names}
 
     def _warnings(self) -> Iterator[StatusWarning]:
         sync, is_candidate = self._member.sync_standbys, self._member.settings.candidate

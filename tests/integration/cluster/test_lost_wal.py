@@ -203,8 +203,11 @@ def test_a_namesake_stays_closed_and_a_restart_needs_no_replica_that_was_away(cl
 
     until(lambda: record(namespace)["members"] == sorted([a.name, b.name]), "the Lease leaves c out")
     timeline = a.status()["timeLineID"]
+    # On a busy machine an agent can take longer to start than this short Lease lasts.
+    a.post("/cluster/pause").ok()
     a.kill()
     a.start().wait_for(isPrimary=True, timeLineID=timeline)
+    a.post("/cluster/resume").ok()
     assert "another run" not in a.logs()
     c.start()
     checker.verify(cluster.settle())
