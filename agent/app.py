@@ -153,19 +153,11 @@ class Agent:
         self._overview = Overview(member, peers, self._status, shared, sharing)
         self._pausing = Pausing(member, control, peers, shared, sharing)
         self._forget = Forget(member, control, peers, reports, shared, sharing, slots)
-        self._periodic_tasks = [
-            *(restart.task, RestartTurns(member, shared, sharing, surveyor, reconciler.forget_failure).task),
-            *(synchronous.task, HistoryRecorder(member, control, shared, tasks).task),
-            *(health.task, maintenance.task, selector.task, slots.task, PeerPoller(member, peers, tasks).task),
-            *(
-                comparison.task,
-                sharing.task,
-                member.warnings.task,
-                maintenance.role_check,
-                *control.periodic_tasks(),
-                controller.task,
-            ),
-        ]
+        turns = RestartTurns(member, shared, sharing, surveyor, reconciler.forget_failure)
+        history, poller = HistoryRecorder(member, control, shared, tasks), PeerPoller(member, peers, tasks)
+        self._periodic_tasks = [part.task for part in (restart, turns, synchronous, history, health, maintenance)]
+        self._periodic_tasks += [part.task for part in (selector, slots, poller, comparison, sharing, member.warnings)]
+        self._periodic_tasks += [maintenance.role_check, *control.periodic_tasks(), controller.task]
 
     def make_api(self, metrics: Metrics, reload: Reload) -> Api:
         member, peers, operations = self.member, self._peers, self._operations

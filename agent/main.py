@@ -1,7 +1,6 @@
 """The agent as a process: its signals, its sockets, and the real machine behind each interface."""
 
 import asyncio
-import gc
 import logging
 import shutil
 import signal
@@ -31,6 +30,7 @@ from agent.member.config.live_settings import LiveSettings
 from agent.member.interfaces import Host
 from agent.metrics.service import Metrics
 from agent.system.children import Children
+from agent.system.footprint import release_startup_memory
 from agent.system.waiting import Notifier, PeriodicTask
 from agent.system.watchdog import Watchdog
 from agent.wire.errors import ConfigError
@@ -136,8 +136,7 @@ class _Process:
             log.info("pgpod %s is listening on %s", agent.__version__, checked.settings.listen)
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.ask_for_reload)
             self._archive.prepare()
-            # What exists by now lives for ever, and need not be scanned by each collection.
-            gc.freeze()
+            release_startup_memory()
             await self._agent.run(
                 told_to_stop, *self._hook_tasks, self._reloader.task, self._inspection.task, self._declared.task
             )

@@ -16,12 +16,12 @@ from agent.archive.storage.store import MissingFile
 from agent.archive.wal.destinations import PARALLEL
 from agent.postgres.timelines import history_name, parse_segment_name
 from agent.wire.archive import Window
-from agent.wire.base import Model
+from agent.wire.base import InternalModel
 
 Read = Callable[[], Iterator[bytes]]
 
 
-class VerificationResult(Model):
+class VerificationResult(InternalModel):
     archive: str
     backups: int
     """How many were read."""

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from agent.wire.base import Model
+from agent.wire.base import InternalModel
 from agent.wire.peer import Reservation
 from agent.wire.status import Role
 
@@ -17,7 +17,7 @@ _PROMOTION_IDS_KEPT = 32
 _REVOKED_HANDOVERS_KEPT = 32
 
 
-class Handover(Model):
+class Handover(InternalModel):
     """The candidate may have been asked to take over, so this primary must not resume on its own."""
 
     id: str
@@ -25,7 +25,7 @@ class Handover(Model):
     address: str
 
 
-class Promotion(Model):
+class Promotion(InternalModel):
     """Why this member took the role, kept until that is in the cluster's history."""
 
     time: str
@@ -36,7 +36,7 @@ class Promotion(Model):
     """It is known to have all the WAL of the primary before it."""
 
 
-class Intent(Model):
+class Intent(InternalModel):
     # What a later release adds survives a return to this one.
     model_config = ConfigDict(extra="allow")
 

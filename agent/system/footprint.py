@@ -1,7 +1,9 @@
 """Reduces the agent's memory by about 6 MiB, which matters because it runs in every database pod."""
 
 import ctypes
+import gc
 import importlib
+import linecache
 import os
 import ssl
 from functools import cache
@@ -24,6 +26,16 @@ def shrink() -> None:
     finally:
         del os.environ["SSL_CERT_FILE"]
         os.environ.update({} if given is None else {"SSL_CERT_FILE": given})
+
+
+def release_startup_memory() -> None:
+    """Call it once everything is imported and wired."""
+    # pydantic has read the source of every model for its docstrings.
+    linecache.clearcache()
+    # What exists by now lives for ever, and need not be scanned by each collection.
+    gc.freeze()
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 def tls_for(url: str) -> ssl.SSLContext | None:

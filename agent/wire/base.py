@@ -19,5 +19,11 @@ class Model(BaseModel):
     )
 
 
+class InternalModel(Model):
+    """For a form that no documentation is generated from. Reading a class's docstrings means parsing its source."""
+
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
+
 def rfc3339(epoch_seconds: float) -> str:
     return datetime.fromtimestamp(epoch_seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

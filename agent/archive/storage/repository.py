@@ -26,7 +26,7 @@ from agent.archive.wal.files import HEADER_BYTES, WAL_FILE_NAME, is_history, is_
 from agent.archive.wal.padding import wal_length
 from agent.postgres.timelines import SEGMENT_NAME, History, history_name
 from agent.wire.archive import Backup, StoredTablespace, StoredTar
-from agent.wire.base import Model
+from agent.wire.base import InternalModel, Model
 from agent.wire.errors import OperationalError
 
 FORMAT = 1
@@ -53,7 +53,7 @@ class InvalidSegment(OperationalError):
     """A local file does not hold what its name says."""
 
 
-class Owner(Model):
+class Owner(InternalModel):
     origin: str
     cluster: str
     namespace: str | None = None
@@ -66,7 +66,7 @@ class Owner(Model):
     """The cluster is yet to be restored, and will be given this origin."""
 
 
-class _EndRecord(Model):
+class _EndRecord(InternalModel):
     segment: str = Field(pattern=f"^{SEGMENT_NAME.pattern}$")
 
 

@@ -19,7 +19,7 @@ from agent.postgres.session import SqlSession
 from agent.postgres.timelines import SKIPPED_TIMELINE, History, history_name, parse_segment_name
 from agent.system.files import Record
 from agent.system.waiting import finish_in_thread
-from agent.wire.base import Model
+from agent.wire.base import InternalModel
 from agent.wire.lsn import format_lsn, parse_lsn
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ _ADVANCE_SLOT = """
 """
 
 
-class StoredArchiveState(Model):
+class StoredArchiveState(InternalModel):
     """The content of archive.json in the state directory."""
 
     backfilled: tuple[str, int] | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import ConfigDict, Field, ValidationError
 
-from agent.wire.base import Model
+from agent.wire.base import InternalModel
 
 Object = dict[str, Any]
 
@@ -14,7 +14,7 @@ class MalformedReply(Exception):
     """Says which part is wrong, and repeats none of the reply."""
 
 
-class _Shape(Model):
+class _Shape(InternalModel):
     """Kubernetes leaves out a field that is empty, so a default here does not admit null."""
 
     model_config = ConfigDict(strict=True, validate_by_name=False)
