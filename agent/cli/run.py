@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 import uvloop
-import yaml
 from pydantic import SecretStr
 
 from agent.host import preparation
@@ -90,6 +89,8 @@ def check(config: Path | None, server_arguments: tuple[str, ...]) -> None:
     given = {key: value for key, value in settings if value not in (None, "", (), {})}
     shown = {key: write_size(value) if key in _SIZES else _for_show(value) for key, value in given.items()}
     shown |= settings.model_dump(mode="json", include=given.keys() & DECLARED, exclude_defaults=True)
+    import yaml
+
     click.echo(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, width=1000), nl=False)
 
 

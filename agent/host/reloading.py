@@ -23,7 +23,7 @@ from agent.postgres.server_log import parse_lines
 from agent.settings.credentials import hide_credentials
 from agent.settings.load import SettingsSource
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
-from agent.settings.yaml_file import read_limited
+from agent.settings.small_files import read_limited
 from agent.system.children import Children, describe_exit
 from agent.system.tls import Certificates
 from agent.system.waiting import PeriodicTask, poll

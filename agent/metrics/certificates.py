@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime
 from pathlib import Path
 
-from agent.settings.yaml_file import read_limited
+from agent.settings.small_files import read_limited
 from agent.wire.errors import ConfigError
 
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----([^-]+)-----END CERTIFICATE-----")

@@ -7,7 +7,8 @@ from typing import Any
 
 from agent.metrics.query_file import Query, parse_query
 from agent.settings.model import Settings
-from agent.settings.yaml_file import ExpandedSize, parse_yaml, read_limited
+from agent.settings.small_files import read_limited
+from agent.settings.yaml_file import ExpandedSize, parse_yaml
 from agent.wire.errors import ConfigError
 
 _DEEPEST_CONFIG_MAP = 3

@@ -15,7 +15,6 @@ from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
 from agent.settings.parameters import parse_server_arguments
 from agent.settings.rules import check_together
 from agent.settings.secret_file import read_secret_file
-from agent.settings.yaml_file import read_yaml
 from agent.wire.errors import ConfigError
 
 _KEYS = tuple(Settings.model_fields)
@@ -154,6 +153,9 @@ def _is_service_link(name: str, value: str) -> bool:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
+    # PyYAML takes over a megabyte, which a member with no settings file can spare.
+    from agent.settings.yaml_file import read_yaml
+
     document = read_yaml(path)
     if document is None:
         return {}

@@ -11,9 +11,9 @@ from typing import Any
 
 import yaml
 
+from agent.settings.small_files import read_limited
 from agent.wire.errors import ConfigError
 
-_LARGEST_FILE = 4 << 20
 _MOST_VALUES = 100_000
 _MOST_CHARACTERS = 8 << 20
 _LONGEST_KEY = 1024
@@ -35,17 +35,6 @@ class ExpandedSize:
 
 def read_yaml(path: Path) -> Any:
     return parse_yaml(read_limited(path), str(path))
-
-
-def read_limited(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read ({error.strerror}); check the path and its mode") from None
-    if len(content) > _LARGEST_FILE:
-        raise ConfigError(f"{path} is over 4 MiB; check that it is the right file")
-    return content
 
 
 def parse_yaml(content: bytes, origin: str, expanded: ExpandedSize | None = None) -> Any:

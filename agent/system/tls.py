@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.settings.model import Settings, variable_name
-from agent.settings.yaml_file import read_limited
+from agent.settings.small_files import read_limited
 from agent.system.trust import verifying_context
 from agent.wire.errors import ConfigError
 
