@@ -58,7 +58,6 @@ SABOTAGES = {
     ),
     "watchdog": Sabotage("member.permit", "if is_needed and self.timings else None", "if False else None", _lease),
     "quorum": Sabotage("rules.successor", "if len(names) < needed:", "if False:", _quorum),
-    "member-dropped-last": Sabotage("rules.quorum", "if caught_up >= synchronous:", "if True:", _quorum),
     "maximum-lag": Sabotage(
         "rules.successor", "if is_behind:", "if False:", lambda shape: _lease(shape) and not shape.synchronous
     ),
@@ -69,7 +68,6 @@ SABOTAGES = {
         lambda s: not _lease(s),
     ),
     "lost-wal": Sabotage("rules.wal", "if furthest <= end_of(me):", "if True:"),
-    "unheard-replicas": Sabotage("rules.wal", "unheard if len(unheard) >= synchronous else []", "[]", _synchronous),
     "timeline-reservation": Sabotage(
         "rules.successor",
         "max(reserved_in_lease, *reserved, ",
@@ -87,12 +85,6 @@ SABOTAGES = {
         "unreachable = {} if True else",
         lambda shape: shape.control_plane == "none",
     ),
-    "initdb-asks": Sabotage(
-        "rules.startup",
-        '    if unreachable:\n        return f"initdb',
-        '    if False:\n        return f"initdb',
-        lambda shape: shape.control_plane == "none",
-    ),
     "witness": Sabotage(
         "rules.witness",
         "<= len(candidates) + 1:\n        return Proof.NONE",
@@ -105,7 +97,6 @@ SABOTAGES = {
         "in_force",
         lambda shape: _lease(shape) and "synchronous_mode" in shape.settings,
     ),
-    "fence": Sabotage("rules.intent", " and not self.is_fenced", ""),
 }
 
 

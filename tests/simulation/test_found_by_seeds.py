@@ -1,11 +1,8 @@
 """Faults that seeds have found, each cut down to its cause."""
 
-import pytest
-
 from tests.simulation.network import NEVER, Fate
 from tests.simulation.world import Shape, World
 
-unfixed = pytest.mark.xfail(strict=True)
 
 
 def test_a_clone_asks_again_when_the_reply_to_its_join_is_lost():

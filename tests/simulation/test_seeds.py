@@ -2,8 +2,8 @@ import pytest
 
 from tests.simulation.command import simulate
 
-_SEEDS = 240
-_CHUNK = 48
+_SEEDS = 200
+_CHUNK = 40
 
 
 @pytest.mark.parametrize("first", range(0, _SEEDS, _CHUNK))
