@@ -4,7 +4,6 @@ from tests.simulation.network import NEVER, Fate
 from tests.simulation.world import Shape, World
 
 
-
 def test_a_clone_asks_again_when_the_reply_to_its_join_is_lost():
     with World(Shape(members="ab")) as world:
         _, replica = world.start()
