@@ -33,8 +33,7 @@ class Server:
         self.history = History(0)
         """The timeline that a primary writes, or that a standby recovers towards."""
         self.replayed = self.received = 0
-        self.receiver = None
-        self.senders = []
+        self.receiver, self.senders = None, []
         self.unconfirmed = []
         """Commits that are flushed here, and wait for replicas."""
         self._unloaded = self._retry = None
