@@ -43,6 +43,7 @@ def says(words):
     return lambda reason: reason and words in reason
 
 
+@pytest.mark.slow
 def test_an_old_snapshot_that_starts_first_waits_for_the_replicas_and_gives_way(cluster, namespace):
     members, volumes = form(cluster, namespace, **SYNCHRONOUS)
     a, b, c = members
@@ -163,6 +164,7 @@ def test_a_copy_that_took_writes_elsewhere_does_not_open_although_it_has_more_wa
     checker.verify(b)
 
 
+@pytest.mark.slow
 def test_an_emptied_or_read_only_volume_costs_the_role_and_no_commit(cluster, namespace):
     members, volumes = form(cluster, namespace, **SYNCHRONOUS)
     first = members[0]
@@ -189,6 +191,7 @@ def test_an_emptied_or_read_only_volume_costs_the_role_and_no_commit(cluster, na
     checker.verify(third)
 
 
+@pytest.mark.slow
 def test_a_namesake_stays_closed_and_a_restart_needs_no_replica_that_was_away(cluster, namespace):
     (a, b, c), _ = form(cluster, namespace, **SYNCHRONOUS)
     checker = Checker(cluster, a)

@@ -38,6 +38,7 @@ def test_demote_then_promote_swaps_two_members_and_back_with_no_row_lost(cluster
     assert "pg_rewind" not in a.logs() + b.logs()
 
 
+@pytest.mark.slow
 def test_late_misrouted_and_repeated_calls_are_harmless(cluster):
     a, b, c = cluster.form(3)
     demotion = {"primary": b.address, "member": "a", "expectedTimeLineID": 1}
@@ -60,6 +61,7 @@ def test_late_misrouted_and_repeated_calls_are_harmless(cluster):
     assert a.status()["isPrimary"]
 
 
+@pytest.mark.slow
 def test_a_former_primary_asks_before_it_opens(cluster):
     a, b = cluster.form(2)
     b.stop()

@@ -123,6 +123,7 @@ def test_a_replica_can_be_told_to_follow_another_replica(cluster):
     assert cluster.settle() is a
 
 
+@pytest.mark.slow
 def test_a_diverged_member_confirms_no_commit_before_it_is_rewound(cluster, network):
     a, b = cluster.form(2, network, PGPOD_SYNCHRONOUS_REPLICAS=1)
     a.sql("create table shared ()")

@@ -56,6 +56,7 @@ def test_a_frozen_replica_holds_no_switchover_up_and_is_no_candidate(cluster):
     assert cluster.settle() is b
 
 
+@pytest.mark.slow
 def test_the_agent_is_killed_in_each_step_of_a_switchover(cluster):
     members = cluster.form(3, PGPOD_SYNCHRONOUS_REPLICAS=1, POSTGRES_INITDB_ARGS="--wal-segsize=1")
     checker = Checker(cluster, members[0])

@@ -87,6 +87,7 @@ def test_a_frozen_agent_cannot_keep_its_postgres_writing(cluster, namespace):
     checker.check_one_writer()
 
 
+@pytest.mark.slow
 def test_a_postgres_that_hangs_or_keeps_crashing_gives_up_the_role(cluster, namespace):
     members = a, *_ = form(cluster, namespace, **SYNCHRONOUS)
     checker = Checker(cluster, a)
@@ -103,6 +104,7 @@ def test_a_postgres_that_hangs_or_keeps_crashing_gives_up_the_role(cluster, name
     checker.verify(third)
 
 
+@pytest.mark.slow
 def test_an_api_outage_alone_stops_nothing_and_with_a_member_gone_stops_writes(cluster, namespace, network):
     members = a, b, _ = form(cluster, namespace, network, **SYNCHRONOUS)
     checker = Checker(cluster, a)
@@ -170,6 +172,7 @@ def test_scaling_from_three_to_one_and_back(cluster, namespace):
     checker.verify(a)
 
 
+@pytest.mark.slow
 def test_no_failover_without_the_quorum_that_holds_every_commit(cluster, namespace, network):
     a, b, c = form(cluster, namespace, network, **SYNCHRONOUS)
     checker = Checker(cluster, a)
