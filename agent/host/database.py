@@ -17,7 +17,12 @@ from agent.wire.lsn import format_lsn
 
 _SIZE_SECONDS = 10
 _SIZE = "select sum(pg_database_size(oid))::bigint as bytes from pg_database"
-_SETTINGS = "select name, setting, pending_restart from pg_settings where pending_restart or name = any(%s)"
+# PostgreSQL keeps pending_restart set for a parameter that was added to its files and then removed again.
+_SETTINGS = """
+select name, setting, pending_restart
+  and (source = 'configuration file' or lower(name) in (select lower(name) from pg_file_settings)) as pending_restart
+from pg_settings where pending_restart or name = any(%s)
+"""
 _REPLAY_STATE = """
 select bool_or(backend_type = 'startup' and wait_event = 'RecoveryRetrieveRetryInterval') as is_idle,
        current_setting('primary_conninfo') = ''

@@ -53,6 +53,16 @@ def test_an_edit_counts_however_it_arrives(cluster):
     assert show(member, "shared_buffers") == "24MB"
     until(lambda: not member.status()["pendingRestart"], "nothing waits for a restart")
 
+    for more, pending in (({"max_files_per_process": 500}, ["max_files_per_process"]), ({}, [])):
+        volume.update(file=parameters(shared_buffers="24MB", **more))
+        assert member.post("/pg/reload").ok()["result"]["pendingRestart"] == pending
+
+    volume.update(file=parameters(shared_buffers="24MB", max_files_per_process=500))
+    member.post("/pg/reload").ok()
+    member.post("/pg/restart").ok()
+    volume.update(file=parameters(shared_buffers="24MB"))
+    assert member.post("/pg/reload").ok()["result"]["pendingRestart"] == ["max_files_per_process"]
+
 
 BAD_EDITS = {
     "parameters: [": "not YAML",
