@@ -72,7 +72,8 @@ class Dispatcher:
         request, key = call.request, call.key
         if key and (found := await self._directory.from_sources(key)):
             return await self._follow(call, found)
-        if request.forward and not call.is_forwarded and (answer := await self._forward(call)):
+        may_forward = request.forward or (call.route.is_always_forwarded and request.member is None)
+        if may_forward and not call.is_forwarded and (answer := await self._forward(call)):
             return answer
         if not self._must_claim_key(call):
             return await self._run_here(call)

@@ -112,7 +112,7 @@ class Api:
         if route.is_role_check:
             serving = (await self._status.snapshot()).serving
             return self._verdict(why_check_fails(route, request.query.items(), serving, self._settings.ready_max_lag))
-        member = request.query.get("member") if "member" in route.query else None
+        member = _member_asked_for(request, route)
         if member is not None and (answer := await self._dispatcher.read_from(member, route.path)):
             return self._respond(answer)
         if not route.request:
@@ -201,6 +201,17 @@ class Api:
         from agent.api.openapi import document
 
         return orjson.dumps(document(ROUTES))
+
+
+def _member_asked_for(request: web.BaseRequest, route: Route) -> str | None:
+    member = request.query.get("member")
+    if member is None or "member" in route.query:
+        return member
+    # If it were ignored, the call would act on whichever member it reached.
+    if route.request:
+        fix = 'put "member" and "forward": true in the body'
+        raise Refusal(Code.INVALID_REQUEST, f"{route.path} does not take ?member=; {fix}")
+    return None
 
 
 def _parameter(request: web.BaseRequest, name: str, parse: Callable[[str], Any], default: str | None) -> Any:

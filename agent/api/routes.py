@@ -59,6 +59,11 @@ class Route:
         return "OPTIONS" in self.also and self.name != "alive"
 
     @property
+    def is_always_forwarded(self) -> bool:
+        """A call about the whole cluster needs no `forward` to reach the primary."""
+        return self.place is Place.PRIMARY and self.path.startswith("/cluster/")
+
+    @property
     def is_between_members(self) -> bool:
         return self.path.startswith("/peer/")
 

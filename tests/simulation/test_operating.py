@@ -89,11 +89,12 @@ def test_a_forgotten_member_leaves_the_quorum_the_slots_and_the_status_until_it_
     with World(Shape(members="abc", control_plane=plane, synchronous=1)) as world:
         primary, replica, gone = world.start()
         assert world.call(replica, "forget", name=gone.name, forward=True).error["code"] == "member_alive"
-        assert world.call(replica, "forget", name=gone.name).error["code"] == "no_primary"
+        assert world.call(replica, "forget", name=gone.name).error["code"] == "member_alive"
+        assert world.call(replica, "forget", name=gone.name, member=replica.name).error["code"] == "no_primary"
         assert world.call(primary, "forget", name="nobody").error["code"] == "unknown_member"
         gone.cut_power()
         world.wait(25)
-        assert world.call(replica, "forget", name=gone.name, forward=True).status == 200
+        assert world.call(replica, "forget", name=gone.name).status == 200
         world.wait(12)
         for pod in (primary, replica):
             assert {member["name"] for member in read(world, pod, "/cluster")["members"]} == {

@@ -51,6 +51,7 @@ def test_a_cluster_is_operated_and_reached_through_haproxy(cluster, tmp_path):
         assert [(reply.status, reply.headers["Pgpod-Member"]) for reply in replies] == [(200, "b")] * 3
     assert request(a.address, "GET", "/?zone=a")[0] == 400
     assert a.get("/pg/status?member=").code == "unknown_member"
+    assert a.post("/pg/restart?member=c").code == "invalid_request"
 
     assert run("switchover").returncode == 0
     wait_for_routes(b, a, c)
