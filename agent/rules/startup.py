@@ -69,7 +69,8 @@ def why_not_bootstrap(me: Report, answers: Iterable[Report], unreachable: Mappin
     """initdb must not run while the cluster may exist anywhere."""
     for other in answers:
         if other.holding is not DataState.EMPTY:
-            return f"this member is empty and {other.name} is not, so it waits for a primary to clone; promote one"
+            advice = "if none comes, promote one"
+            return f"this member is empty and {other.name} is not, so it waits for a primary to clone; {advice}"
         if other.system_id:
             return f"{other.name} is empty too, but once held cluster {other.system_id}, so initdb is not run"
         if other.may_write:

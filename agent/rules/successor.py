@@ -148,6 +148,7 @@ def _check_quorum(heard: Sequence[Report], answers: Iterable[Report], record: Le
     names = {report.name for report in heard} & set(record.members) - old_copies
     if len(names) < needed:
         missing = ", ".join(sorted(set(record.members) - names))
+        absent = " or ".join(sorted(set(record.members) - {report.name for report in heard})) or "one"
         short = ", ".join(sorted(r.name for r in heard if r.lost_wal or _is_old_copy(r, record)))
         raise Refusal(
             Code.NO_QUORUM,
@@ -156,7 +157,7 @@ def _check_quorum(heard: Sequence[Report], answers: Iterable[Report], record: Le
             + (
                 f"the volume of {short} is older than the Lease's record; put a newer back, "
                 if short
-                else "bring one back, "
+                else f"bring {absent} back, "
             )
             + _FORCE,
         )
