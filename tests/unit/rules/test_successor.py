@@ -193,6 +193,13 @@ def test_a_quorum_that_was_being_raised_waits_for_the_leader_unless_it_is_back_w
             check_completeness(me, [leader], terms)
 
 
+def test_a_leader_that_is_back_is_not_named_as_the_one_to_bring_back():
+    record = LeaseRecord(leader="a_v", members=("a", "b", "c"), timeline=1, reserved=1, synchronous=1)
+    terms = Terms(uses_lease=True, record=record, synchronous=1, max_lag=50)
+    with pytest.raises(Refusal, match="bring c back"):
+        check_completeness(standby("b", 100), [standby("a", 100, led_timeline=1)], terms)
+
+
 def test_under_any_quorum_no_successor_without_a_confirmed_commit_is_accepted():
     accepted = 0
     for count in range(2, 6):
