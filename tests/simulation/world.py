@@ -284,7 +284,7 @@ class World:
 
     def start_namesake(self, pod, *, takes_address=False):
         """On a copy of its volume, on another machine. With its address, as after a forced deletion of the Pod."""
-        host = f"{pod.name}2"
+        host = f"{pod.name}{3 if pod.host == f'{pod.name}2' else 2}"
         twin = Pod(self, pod.name, host, pod.options | ({} if takes_address else {"address": f"{host}:8000"}))
         twin.volume = self.snapshot(pod)
         self.tell(f"{host} starts on a copy of the volume of {pod}, at {twin.address}")
