@@ -200,6 +200,19 @@ def test_the_automatic_restart_waits_for_every_members_edit_and_for_a_pause_to_e
         assert servers(world) == after and not warnings(world, primary)
 
 
+def test_the_failure_of_a_setting_that_was_taken_back_is_not_held_against_a_later_edit():
+    with World(Shape()) as world:
+        primary, *_ = world.start()
+        edit(world, shared_preload_libraries="missing")
+        assert world.call(primary, "restart_all").status == 500
+        assert "restart_stopped" in warnings(world, primary)
+        edit(world)
+        world.wait(10)
+        edit(world, max_connections=200)
+        world.wait(10)
+        assert primary.server.pending_restart and "restart_stopped" not in warnings(world, primary)
+
+
 def test_a_bad_setting_stops_at_the_first_member_and_is_not_tried_again_until_it_changes():
     with World(Shape(settings=AUTOMATIC)) as world:
         primary, first, second = world.start()

@@ -50,8 +50,15 @@ class ClusterRestart:
         self._reload: Callable[[], Awaitable[object]] | None = None
         self._held: tuple[str, float] | None = None
         """Why the automatic restart does not begin, and since when it has not."""
+        self._outdated_id: str | None = None
+        """The last restart, if nothing has been pending here since. Its failure says nothing of a later edit."""
         self.task = PeriodicTask("restarting for edited settings", self._start_if_due, _LOOK_SECONDS)
         member.warnings.add_source(self._warnings)
+        surveyor.when_nothing_is_pending(self._note_outdated)
+
+    def _note_outdated(self) -> None:
+        if (last := record.latest(self._shared.value)) and last.end:
+            self._outdated_id = last.id
 
     def reload_with(self, reload: Callable[[], Awaitable[object]]) -> None:
         self._reload = reload
@@ -177,7 +184,7 @@ class ClusterRestart:
         if not self._surveyor.has_pending_settings:
             return
         last = record.latest(self._shared.value)
-        if last and last.end and last.end.error:
+        if last and last.end and last.end.error and last.id != self._outdated_id:
             message = f"settings still wait for a restart, and the cluster's last one failed: {last.end.error}"
             yield StatusWarning(code=WarningCode.RESTART_STOPPED, message=message)
         elif self._held and self._is_held_for_long:

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from agent.cluster.operations.runner import OperationRunner
@@ -39,6 +39,10 @@ class RestartSurveyor:
     @property
     def has_pending_settings(self) -> bool:
         return bool(self._config.pending_restart) and self._member.postmaster.is_ready
+
+    def when_nothing_is_pending(self, listener: Callable[[], None]) -> None:
+        """Each time that the server has loaded its settings, and none of them waits for a restart."""
+        self._config.loaded_changed.listen(lambda: None if self._config.pending_restart else listener())
 
     @property
     def is_changing_roles(self) -> bool:

@@ -21,7 +21,7 @@ class ConfigManager:
         self._written: object = None
         self._sources: object = None
         self._loaded: tuple[object, str] | None = None
-        self._loaded_changed = Notifier()
+        self.loaded_changed = Notifier()
         self.retries_quickly_until = 0.0
         """Just after a change of primary, a standby tries to connect more often."""
         self.running_limits: Mapping[str, int] = {}
@@ -94,9 +94,9 @@ class ConfigManager:
                 name: name in configured and configured[name] < loaded.limits[name]
                 for name in sorted(loaded.pending_restart | overridden)
             }
-        self._loaded_changed.notify()
+        self.loaded_changed.notify()
 
     async def until_read(self, sample: Sample, timeout: float) -> None:
         """For the status, which must show the settings of its own sample and yet change nothing."""
         if not self.has_read(sample):
-            await self._loaded_changed.until(lambda: self.has_read(sample), timeout)
+            await self.loaded_changed.until(lambda: self.has_read(sample), timeout)
