@@ -104,6 +104,7 @@ class Agent:
 
         self._shared = shared = SharedStateStore(member)
         ledger, known = Ledger(member), KnownMembers(member, shared)
+        self.known = known
         self._reports = reports = ReportBuilder(member, known, ledger, shared)
         self._peers = peers = PeerRegistry(member, known, reports, shared, network)
         self._operations = operations = OperationRunner(

@@ -20,6 +20,7 @@ from agent.postgres.config import UserConfig
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
 from agent.postgres.server_log import parse_lines
+from agent.rules.replication import why_not_raise
 from agent.settings.credentials import hide_credentials
 from agent.settings.load import SettingsSource
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
@@ -85,6 +86,7 @@ class Reloader:
         self._config = core.config
         self._apply_role_settings = core.apply_settings
         self._on_reloaded = core.maintenance.task.wake
+        self._known = core.known
         self._local = local
         self._database = database
         self._archive = archive
@@ -182,6 +184,7 @@ class Reloader:
         self._certificates.refresh()
         settings = await asyncio.to_thread(self._source.load)
         member.secrets.adopt(settings)
+        self._check_quorum(settings)
         self._settings = settings
         member.live.note_pending_agent_restart(self._not_live())
         config = user_config(settings)
@@ -199,6 +202,12 @@ class Reloader:
         self._archive.apply_settings(settings)
         self._unreported |= self._declared.adopt(settings)
         self._apply_role_settings(settings)
+
+    def _check_quorum(self, settings: Settings) -> None:
+        before, others = self._member.live.current.synchronous_replicas, len(self._known.members)
+        is_required = settings.synchronous_mode != "preferred"
+        if is_required and (why := why_not_raise(before, settings.synchronous_replicas, others)):
+            raise ConfigError(why)
 
     async def _check_what_was_taken_unchecked(self) -> None:
         """A bad pg_hba is withdrawn here, and then refused like any other edit."""

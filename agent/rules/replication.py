@@ -134,3 +134,13 @@ def still_members(
 ) -> list[KnownMember]:
     """Those that keep their slots, and that a former primary must ask."""
     return [m for m in remembered if m.address in listed or seconds_unseen[m.name] < timings.FORGET_MEMBER]
+
+
+def why_not_raise(before: int, wanted: int, other_members: int) -> str | None:
+    """A live edit of `synchronous_replicas` counts at once, so one that no members can meet would stop every commit."""
+    if wanted <= max(before, other_members):
+        return None
+    return (
+        f"synchronous_replicas is {wanted}, but this member knows of {other_members} others, so commits would wait; "
+        "lower it, or add replicas and then run `pgpod reload`"
+    )

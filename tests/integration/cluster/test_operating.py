@@ -64,7 +64,12 @@ def test_without_a_lease_a_primary_restarts_beside_a_dead_replica_and_outlives_t
     planned = cluster.plan(3, **SMALL)
     file = with_settings_file(planned, "synchronous_replicas: 1\n")
     primary, last, dead = cluster.launch(planned)
+    file.write_text("synchronous_replicas: 3\n")
+    assert primary.post("/pg/reload").code == "invalid_settings"
     primary.sql("create table notes (text text)")
+    file.write_text("synchronous_replicas: 1\n")
+    for member in planned:
+        member.post("/pg/reload").ok()
     dead.kill()
     assert primary.stop() == 0
     cluster.settle([primary.start(), last])

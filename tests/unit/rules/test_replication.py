@@ -12,6 +12,7 @@ from agent.rules.replication import (
     replication_settings,
     slot_name,
     still_members,
+    why_not_raise,
 )
 from agent.rules.timings import FORGET_MEMBER
 from agent.wire.peer import KnownMember
@@ -78,3 +79,8 @@ def test_a_member_is_forgotten_only_when_off_the_list_and_long_unseen():
     known = [KnownMember(name=name, address=f"{name}:1", is_candidate=True) for name in "abc"]
     unseen = {"a": FORGET_MEMBER, "b": FORGET_MEMBER - 1, "c": FORGET_MEMBER}
     assert still_members(known, ["a:1"], unseen) == known[:2]
+
+
+def test_only_a_raise_beyond_the_other_members_is_refused():
+    assert "knows of 2 others" in why_not_raise(1, 3, 2)
+    assert not any(why_not_raise(before, wanted, 2) for before, wanted in ((0, 2), (3, 3), (5, 4)))
