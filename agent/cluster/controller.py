@@ -300,5 +300,6 @@ class RoleController:
 
     def _step_down(self, lost: LostWal) -> None:
         log.error("%s; it stays closed, and a replica is to take over", lost.reason)
-        timeline = self._member.observer.timeline
-        self._member.intents.apply(Intent.with_lost_wal, lost.until, timeline, is_stray=lost.is_stray)
+        timeline, end = self._member.observer.timeline, self._member.observer.wal_end
+        has_gap = end is not None and end.has_gap
+        self._member.intents.apply(Intent.with_lost_wal, lost.until, timeline, is_stray=lost.is_stray, has_gap=has_gap)

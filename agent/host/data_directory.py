@@ -18,6 +18,7 @@ from agent.postgres.control_file import ControlFile, read_control_file
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
 from agent.postgres.timelines import History
+from agent.postgres.wal_files import WalEnd, WalFiles
 from agent.system.children import Children
 from agent.system.files import Record, free_bytes
 from agent.system.lock import lock_id
@@ -91,13 +92,17 @@ class LocalDataDirectory:
         return wal_directory.holds_wal_beyond(self._layout.wal, position, segment_size)
 
     def wal_digest(self, history: History, position: int, segment_size: int) -> str | None:
-        return wal_end.WalFiles(self._layout.wal, history, segment_size).digest_before(position)
+        return WalFiles(self._layout.wal, history, segment_size).digest_before(position)
 
     async def record_header(self, history: History, position: int, segment_size: int) -> bytes:
-        files = wal_end.WalFiles(self._layout.wal, history, segment_size)
+        files = WalFiles(self._layout.wal, history, segment_size)
         return await finish_in_thread(lambda: files.record_header(position))
 
-    async def find_wal_end(self, control: ControlFile) -> wal_end.WalEnd | None:
+    async def is_record_incomplete(self, history: History, record: int, received: int, segment_size: int) -> bool:
+        files = WalFiles(self._layout.wal, history, segment_size)
+        return await finish_in_thread(lambda: files.is_record_incomplete(record, received))
+
+    async def find_wal_end(self, control: ControlFile) -> WalEnd | None:
         return await wal_end.find_wal_end(self._layout, control, self._programs, self._children)
 
     async def missing_tablespace(self) -> str | None:

@@ -17,7 +17,7 @@ from agent.postgres.control_file import ControlFile
 from agent.postgres.postmaster import ShutdownTimeouts
 from agent.postgres.sample import Sample
 from agent.postgres.timelines import History
-from agent.postgres.wal_end import WalEnd
+from agent.postgres.wal_files import WalEnd
 from agent.rules.replication import ReplicationSettings, WalSource
 from agent.system.waiting import Notifier
 from agent.wire.join import JoinReply
@@ -97,6 +97,9 @@ class DataDirectory(Protocol):
 
     async def record_header(self, history: History, position: int, segment_size: int) -> bytes:
         """Of the record that starts there; empty if that is not on disk."""
+
+    async def is_record_incomplete(self, history: History, record: int, received: int, segment_size: int) -> bool:
+        """Whether the WAL from `record` to `received` may be the beginning of one record."""
 
     async def find_wal_end(self, control: ControlFile) -> WalEnd | None:
         """None if it cannot be found with the programs that are installed."""

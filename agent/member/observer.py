@@ -7,7 +7,7 @@ from agent.postgres.control_file import ClusterState, ControlFile
 from agent.postgres.sample import Sample
 from agent.postgres.session import TOO_MANY_CONNECTIONS, SqlError
 from agent.postgres.timelines import History
-from agent.postgres.wal_end import WalEnd
+from agent.postgres.wal_files import WalEnd
 from agent.rules.data import WalPosition
 from agent.system import clock
 from agent.system.waiting import Notifier

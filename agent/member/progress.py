@@ -2,10 +2,12 @@
 
 import logging
 
+from agent.member.intent_store import new_promotion_id
 from agent.member.member import Member
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
 from agent.rules.failover import STALL_SECONDS, Stall, judge_primary
+from agent.rules.intent import Intent
 from agent.rules.timings import LeaseTimings
 from agent.system import clock
 from agent.wire.lsn import parse_lsn
@@ -14,6 +16,7 @@ log = logging.getLogger(__name__)
 _CHECK_SECONDS = 5
 _REPLAY_STALL_SECONDS = 30
 _RECEIVER_RESTART_SECONDS = 30
+_UNUSABLE_WAL_SECONDS = 3
 
 
 class _StallTimer:
@@ -37,6 +40,7 @@ class ProgressMonitor:
         self._check_seconds = min(_CHECK_SECONDS, duration / 2)
         self._checked_at = 0.0
         self._flush, self._confirmation, self._receipt, self._replay, self._start = (_StallTimer() for _ in range(5))
+        self._unusable = _StallTimer()
         self.stall: Stall | None = None
         self.hang_since: float | None = None
         self.is_receiver_stalled = False
@@ -100,6 +104,9 @@ class ProgressMonitor:
             return Stall(f"no WAL has arrived for {unreceived:.0f}s, although the primary has more")
         has_backlog = sample.position > sample.replayed and not sample.is_paused
         unreplayed = self._replay.seconds(sample.replayed, should_move=has_backlog)
+        is_unusable = unreplayed > 0 and await self._has_unusable_wal(sample)
+        if self._unusable.seconds(sample.replayed, should_move=is_unusable) >= _UNUSABLE_WAL_SECONDS:
+            member.intents.apply(Intent.diverged, member.observer.timeline, new_promotion_id())
         if unreplayed < _REPLAY_STALL_SECONDS:
             return None
         wait = (await member.database.activity()).replay_wait_event
@@ -109,6 +116,20 @@ class ProgressMonitor:
         ):
             return None
         return Stall(f"replay has stood still for {unreplayed:.0f}s (it waits for {wait or 'nothing that it names'})")
+
+    async def _has_unusable_wal(self, sample: Sample) -> bool:
+        """Replay asks for more although the next record has arrived, so the primary's WAL does not continue its own.
+
+        PostgreSQL reconnects by itself, so this can happen before the agent has compared the two. A restart would
+        replay the primary's WAL onto files that hold other changes.
+        """
+        member, own, primary = self._member, self._member.observer.position, self._member.upstream.primary_report
+        if sample.is_streaming or not own or not primary or own.history.timeline != primary.timeline:
+            return False
+        size = member.observer.segment_size
+        if await member.data.is_record_incomplete(own.history, sample.replayed, sample.position, size):
+            return False
+        return (await member.database.activity()).replay_wait_event == "RecoveryRetrieveRetryInterval"
 
     def _restart_receiver(self) -> None:
         """PostgreSQL starts another. Its own timeout is run by the very process that hangs."""

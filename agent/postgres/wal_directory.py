@@ -15,6 +15,7 @@ from agent.postgres.timelines import (
     history_name,
     parse_segment_name,
 )
+from agent.postgres.wal_files import WalFiles
 from agent.system.files import write_atomically
 
 
@@ -43,12 +44,27 @@ def timeline_at(wal: Path, control: ControlFile, position: int) -> int:
     """The timeline that a standby has replayed up to `position`, which its control file may not know yet."""
     number = max(position - 1, 0) // control.segment_size
     holding = {timeline for timeline, found in segments(wal, control.segment_size).values() if found == number}
-    reached = [timeline for timeline in holding if read_history(wal, timeline).start < position]
+    reached = [timeline for timeline in holding if 0 < read_history(wal, timeline).start < position]
     return max([control.timeline, *reached])
 
 
 def oldest_position(wal: Path, segment_size: int) -> int:
     return min((number for _, number in segments(wal, segment_size).values()), default=0) * segment_size
+
+
+def entered_timeline(wal: Path, control: ControlFile) -> int:
+    """The last timeline that a stopped standby has WAL of, and can go on with. Its control file may not know it yet.
+
+    A segment alone proves nothing: a promotion makes one, and the history file, before it writes its first record.
+    """
+    size, last_segments = control.segment_size, dict(sorted(segments(wal, control.segment_size).values()))
+    for timeline, last_segment in reversed(last_segments.items()):
+        history = read_history(wal, timeline)
+        continues = (history.end_of(control.timeline) or 0) >= max(control.checkpoint + 1, control.min_recovery_point)
+        files = WalFiles(wal, history, size)
+        if continues and (last_segment > history.start // size or files.has_record_at(history.start)):
+            return timeline
+    return control.timeline
 
 
 def forget_unentered_timelines(wal: Path, control: ControlFile) -> None:
@@ -57,7 +73,7 @@ def forget_unentered_timelines(wal: Path, control: ControlFile) -> None:
     A standby that starts with the history of a timeline that it has diverged from refuses to run, or replays the wrong
     WAL.
     """
-    entered = max([control.timeline, *(timeline for timeline, _ in segments(wal, control.segment_size).values())])
+    entered = entered_timeline(wal, control)
     for timeline in history_timelines(wal):
         if timeline > entered:
             (wal / history_name(timeline)).unlink()

@@ -69,10 +69,11 @@ def _why_no_rewind_helps(
         return f"two promotions made different timelines of one number ({own.timeline})"
     if is_past_fork and facts.needs_wal_to_be_consistent:
         return "it needs WAL of an abandoned timeline to become consistent"
-    # Its files may be ahead of what is left of its WAL, and pg_rewind undoes only what the WAL shows.
+    # Its files may be ahead of what is left of its WAL, and pg_rewind undoes only what the WAL shows. And once
+    # streaming has filled a gap, PostgreSQL would replay this member's own records after it, even past the fork.
     if facts.lost_wal and facts.lost_wal[0] == own.timeline:
         fork = own.divergence_point(history_of(primary))
-        if facts.has_lost_checkpoint or (fork is not None and fork < facts.lost_wal[1]):
+        if facts.has_lost_checkpoint or (fork is not None and (intent.has_wal_gap or fork < facts.lost_wal[1])):
             return "it has lost WAL, and its files may hold changes that the primary never had"
     return "the primary no longer has the WAL that it needs" if facts.is_stranded else None
 

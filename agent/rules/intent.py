@@ -63,6 +63,8 @@ class Intent(InternalModel):
     """The last handover that it did obey."""
     lost_wal: tuple[int, int] | None = None
     """This data was written up to that timeline and position, and came back with less."""
+    has_wal_gap: bool = False
+    """With `lost_wal`: more WAL follows the place where it cannot be read, so nobody knows how far it was written."""
     is_diverged: bool = False
     """This replica has other WAL than its primary on one timeline, and waits for a person."""
     has_stray_wal: bool = False
@@ -169,10 +171,12 @@ class Intent(InternalModel):
         own = {timeline: known for timeline, known in self.lineage.items() if timeline == own_timeline}
         return self._replace(lineage=own | dict(primary_lineage))
 
-    def with_lost_wal(self, until: tuple[int, int], own_timeline: int, *, is_stray: bool) -> "Intent":
+    def with_lost_wal(self, until: tuple[int, int], own_timeline: int, *, is_stray: bool, has_gap: bool) -> "Intent":
         """As a replica it can still share what it has, and be promoted by force."""
         led_timeline = self.led_timeline or own_timeline
-        return self.following(None)._replace(led_timeline=led_timeline, lost_wal=until, has_stray_wal=is_stray)
+        return self.following(None)._replace(
+            led_timeline=led_timeline, lost_wal=until, has_stray_wal=is_stray, has_wal_gap=has_gap
+        )
 
     def wal_regained(self) -> "Intent":
         return self._replace(lost_wal=None)

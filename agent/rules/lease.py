@@ -140,6 +140,11 @@ class LeaseView:
         return self.observed.record if self.observed else None
 
     @property
+    def newest_record(self) -> LeaseRecord | None:
+        """What a new write must build on. Writing a record from a backup again would make everyone trust it."""
+        return self.last_record if self.observed and self.observed.is_from_backup else self.record
+
+    @property
     def was_mine(self) -> bool:
         """This volume wrote the Lease last, whether or not it released it."""
         return self.record is not None and self.record.leader == self.identity

@@ -4,7 +4,7 @@ import asyncio
 
 from agent.postgres.control_file import ClusterState
 from agent.postgres.timelines import History
-from agent.postgres.wal_end import WalEnd
+from agent.postgres.wal_files import WalEnd
 from agent.rules.replication import slot_name
 from agent.wire.errors import OperationalError
 from agent.wire.status import Phase
@@ -72,13 +72,13 @@ class FakeDataDirectory:
         record = await self._process.on_disk(lambda: self._record_at(history, position))
         return record.header if record else b""
 
+    async def is_record_incomplete(self, history, record, received, segment_size):
+        return await self._process.on_disk(lambda: count_at(received) <= count_at(record))
+
     async def find_wal_end(self, control):
         await asyncio.sleep(self._process.pod.disk_chance.uniform(0.005, 0.08))
         data = self._volume.data
-        needed = max(control.checkpoint + 1, control.min_recovery_point)
-        received = [data.history(number) for number in sorted(data.segment_timelines, reverse=True) if data.is_standby]
-        later = (history for history in received if (history.end_of(control.timeline) or 0) >= needed)
-        history = next(later, data.history(control.timeline))
+        history = data.history(_entered_timeline(data, control) if data.is_standby else control.timeline)
         count = data.end_on(history)
         if count <= count_at(control.redo):
             return WalEnd(history, control.redo)
@@ -90,7 +90,7 @@ class FakeDataDirectory:
     async def prepare_standby(self, control):
         def prepare():
             data = self._volume.data
-            entered = max(control.timeline, *data.segment_timelines)
+            entered = _entered_timeline(data, control)
             data.is_standby = True
             data.histories = {number: history for number, history in data.histories.items() if number <= entered}
 
@@ -173,8 +173,8 @@ class FakeProvisioner:
         await self._copy_from(server, 0.1, 0.8)
         data = _copy_of(server, self._pod)
         data.checkpoint, data.oldest = start, segment_start(start.index)
-        data.segment_timelines = {record.timeline for record in data.wal[start.index :]}
-        data.histories = {number: data.histories[number] for number in data.segment_timelines if number > 1}
+        timelines = {record.timeline for record in data.wal[start.index :]}
+        data.histories = {number: data.histories[number] for number in timelines if number > 1}
         await self._stage(data)
 
     async def move_in(self):
@@ -247,6 +247,12 @@ class FakeProvisioner:
         if discards:
             self._world.invariants.on_discard(self._pod)
             await self._write(self._volume.set_aside.clear)
+
+
+def _entered_timeline(data, control):
+    needed = max(control.checkpoint + 1, control.min_recovery_point)
+    last = data.wal[-1].timeline
+    return last if (data.history(last).end_of(control.timeline) or 0) >= needed else control.timeline
 
 
 def _copy_of(server, pod):

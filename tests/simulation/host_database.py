@@ -51,7 +51,8 @@ class FakeDatabase:
         data, settings, receiver = server.data, server.settings, server.receiver
         is_streaming = bool(receiver and receiver.is_streaming)
         if server.is_standby:
-            position, replayed = position_of(max(server.received, server.replayed)), position_of(server.replayed)
+            position = position_of(max(server.received, server.received_in_vain, server.replayed))
+            replayed = position_of(server.replayed)
             timeline, wal_file = receiver.timeline if is_streaming else 0, ""
         else:
             position, replayed, timeline = position_of(len(data.wal)), position_of(data.flushed), server.timeline

@@ -32,7 +32,7 @@ class Server:
         self.is_paused = self.has_conflict = self.has_asked_for_wal = self.is_promoting = False
         self.history = History(0)
         """The timeline that a primary writes, or that a standby recovers towards."""
-        self.replayed = self.received = 0
+        self.replayed = self.received = self.received_in_vain = 0
         self.receiver, self.senders = None, []
         self.unconfirmed = []
         """Commits that are flushed here, and wait for replicas."""
@@ -336,7 +336,6 @@ class Server:
             self.receiver.close_receiver()
         self.replayed = len(data.wal)
         number = data.newest_timeline(parent.timeline) + 1
-        data.segment_timelines.add(number)
         data.is_standby = False
         history = History(number, (*parent.forks, (parent.timeline, position_of(self.replayed))))
         self.after_io(self.chance.uniform(0.001, 0.005), self._write_history, history)

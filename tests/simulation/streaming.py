@@ -198,12 +198,13 @@ class Stream:
             if news[0].previous is data.wal[-1]:
                 data.wal += news
                 data.flushed = standby.received = len(data.wal)
-                data.segment_timelines.add(self.timeline)
+                standby.received_in_vain = 0
                 for record in news:
                     record.received_by.append(standby.pod)
                 standby.recover()
             else:
                 # The receiver checks nothing, and confirms this. Only replay finds that it does not fit.
+                standby.received_in_vain = self.flushed
                 standby.later(0.02, self._fail, "the WAL that arrives does not continue its own")
         self.advance()
 

@@ -61,3 +61,47 @@ def test_a_lease_from_a_backup_does_not_shrink_the_quorum():
         world.store.set_down(False)
         world.wait(20)
         assert not world.writers
+
+
+def test_a_primary_that_restarts_does_not_write_a_record_from_a_backup_again():
+    with World(Shape(members="ab", synchronous=1, lease_duration=4, settings={"failover": "manual"})) as world:
+        primary, replica = world.start()
+        world.wait(3)
+        backup = [each for each in world.store.backups if f'"members":["{primary.name}"]' in str(each)][-1]
+        primary.kill()
+        world.cut(primary, replica)
+        primary.start()
+        world.wait(2)
+        world.store.set_down(True)
+        world.store.restore(backup, bumps_revision=True)
+        world.store.set_down(False)
+        world.mend(primary, replica)
+        world.wait_until(world.is_whole)
+
+
+def test_a_member_that_is_killed_as_its_promotion_begins_a_timeline_follows_the_next_primary():
+    with World(Shape(lease_duration=4)) as world:
+        primary, candidate, other = world.start()
+        world.wait(3)
+        world.send(primary, "switchover", candidate=candidate.name)
+        world.wait_until(lambda: 2 in candidate.volume.data.histories, every=0.001)
+        assert candidate.volume.data.wal[-1].timeline == 1
+        candidate.kill()
+        world.wait_until(lambda: world.is_whole([primary, other]))
+        candidate.start()
+        world.wait_until(world.is_whole)
+
+
+def test_a_replica_that_was_silent_while_its_primary_opened_on_an_old_copy_says_so():
+    with World(Shape(members="ab", control_plane="none")) as world:
+        primary, replica = world.start()
+        old = world.snapshot(primary)
+        world.wait(2)
+        replica.freeze_agent()
+        primary.replace_volume(old)
+        primary.start()
+        world.wait(3)
+        assert world.call(primary, "promote", force=True).status == 200
+        world.wait(10)
+        replica.freeze_agent(False)
+        world.wait_until(lambda: "only copy" in (world.status(replica)["reason"] or ""), every=1)

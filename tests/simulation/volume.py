@@ -63,7 +63,6 @@ class Data:
     min_recovery_timeline: int = 0
     histories: dict = field(default_factory=dict)
     """The history files, by timeline."""
-    segment_timelines: set = field(default_factory=lambda: {1})
     slots: dict = field(default_factory=dict)
     """The first record that each keeps; None once it is lost."""
     is_standby: bool = False
@@ -117,7 +116,6 @@ class Data:
     def copy(self):
         twin = copy.copy(self)
         twin.wal, twin.histories, twin.slots = list(self.wal), dict(self.histories), dict(self.slots)
-        twin.segment_timelines = set(self.segment_timelines)
         return twin
 
 

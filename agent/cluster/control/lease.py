@@ -76,7 +76,7 @@ class LeaseControlPlane:
         lease = decided_on.lease
         assert lease and lease.observed
         try:
-            await self._holder.acquire(lease.observed.version, lease.record)
+            await self._holder.acquire(lease.observed.version, lease.newest_record)
         finally:
             # The write may have landed even if it failed, and the next attempt would then find the Lease its own.
             if rules.must_outwait_promises(lease, self._member.settings.name, answered):
@@ -111,7 +111,7 @@ class LeaseControlPlane:
         if not observed or observed.version != offered:
             observed = await self._lease.read()
         rules.check_is_as_offered(observed, offered)
-        await self._take(offered, observed.record, request.timeline)
+        await self._take(offered, self._holder.view().newest_record, request.timeline)
 
     async def _take(self, version: str | None, record: LeaseRecord | None, timeline: int) -> None:
         try:
@@ -130,7 +130,7 @@ class LeaseControlPlane:
             observed = await self._lease.read()
             state = rules.state_of_handover(self._holder.view())
             if state is HandoverState.OFFERED:
-                await self._holder.acquire(observed.version, observed.record)
+                await self._holder.acquire(observed.version, self._holder.view().newest_record)
         except OperationalError:
             return None
         if state is HandoverState.LEASE_DELETED:

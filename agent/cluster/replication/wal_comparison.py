@@ -10,7 +10,7 @@ import logging
 from agent.cluster.peers.registry import PeerRegistry
 from agent.member.intent_store import new_promotion_id
 from agent.member.member import Member
-from agent.postgres.wal_end import WalEnd
+from agent.postgres.wal_files import WalEnd
 from agent.rules.intent import Intent
 from agent.rules.wal import can_compare_last_record
 from agent.system.waiting import PeriodicTask

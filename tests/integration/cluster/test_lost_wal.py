@@ -8,7 +8,9 @@ import subprocess
 
 import pytest
 
-from agent.wire.lsn import parse_lsn
+from agent.postgres.control_file import read_control_file
+from agent.postgres.timelines import segment_name
+from agent.wire.lsn import format_lsn, parse_lsn
 from tests.faults.volumes import Volume
 from tests.harness.checker import Checker
 from tests.harness.tools import postgres_bindir
@@ -72,6 +74,9 @@ def test_without_the_lease_damaged_wal_and_an_old_snapshot_each_hand_the_role_on
     segment, position = a.sql("select pg_walfile_name(lsn), lsn::text from pg_current_wal_lsn() lsn")[0]
     commit_some(checker, a)
     logged = len(a.logs())
+    # After the damage comes WAL that b has, and then WAL that it has not.
+    os.kill(a.value("select pid from pg_stat_replication"), signal.SIGSTOP)
+    a.sql("set synchronous_commit to local; create table only_on_a as select 1")
     a.signal_postgres(signal.SIGSTOP)
     with (a.pgdata / "pg_wal" / segment).open("r+b") as file:
         os.pwrite(file.fileno(), b"damage" * 10, parse_lsn(position) % (1 << 20))
@@ -79,6 +84,7 @@ def test_without_the_lease_damaged_wal_and_an_old_snapshot_each_hand_the_role_on
     until(lambda: b.status()["isPrimary"], "b takes over")
     assert cluster.settle() is b and never_opened(a, logged)
     checker.verify(b)
+    assert not a.value("select to_regclass('only_on_a')") and list(a.state.glob("set-aside/data-*"))
 
     volume = Volume(cluster, b)
     volume.take_snapshot()
@@ -118,6 +124,48 @@ def test_a_replica_with_commits_that_its_primary_lacks_keeps_them_and_waits(clus
     b.post("/pg/reinit").ok()
     assert cluster.settle() is a and not a.status()["warnings"]
     assert b.value("select count(*) from only_on_a") == 10000 and list(b.state.glob("set-aside/data-*"))
+
+
+@pytest.mark.slow
+def test_a_replica_whose_agent_was_frozen_meanwhile_notices_too(cluster):
+    a, b = cluster.form(2, **SMALL)
+    volume = Volume(cluster, a)
+    volume.take_snapshot()
+    a.sql("create table only_on_b as select 1 as n")
+    until(lambda: b.value("select to_regclass('only_on_b')"), "b has the table")
+    with b.frozen(agent=True):
+        volume.put_snapshot_back()
+        a.start().wait_for(reason=says("--force"))
+        a.post("/pg/promote", {"force": True}).ok()
+        a.sql("create table only_on_a as select generate_series(1, 10000) as n")
+        until(lambda: b.value("select pg_last_wal_receive_lsn() > pg_last_wal_replay_lsn()"), "b has received it")
+    b.wait_for(phase="failed", reason=says("only copy"))
+    assert b.value("select n from only_on_b") == 1
+    b.post("/pg/reinit").ok()
+    assert cluster.settle() is a and b.value("select count(*) from only_on_a") == 10000
+
+
+@pytest.mark.slow
+def test_a_replica_forgets_a_timeline_that_its_promotion_only_began(cluster):
+    a, b = cluster.form(2, **SMALL)
+    a.sql("create table earlier as select 1 as n")
+    until(lambda: b.value("select to_regclass('earlier')"), "b has the table")
+    b.post("/pg/fence").ok()
+    end = format_lsn(read_control_file(b.pgdata).min_recovery_point)
+    # What PostgreSQL leaves if it is killed before its end-of-recovery record.
+    wal, size = b.pgdata / "pg_wal", 1 << 20
+    segment = segment_name(1, parse_lsn(end) // size, size)
+    (wal / f"00000002{segment[8:]}").write_bytes(
+        (wal / segment).read_bytes()[: parse_lsn(end) % size].ljust(size, b"\0")
+    )
+    (wal / "00000002.history").write_text(f"1\t{end}\tno recovery target specified\n")
+    for path in wal.glob("00000002*"):
+        os.chown(path, wal.stat().st_uid, wal.stat().st_gid)
+    a.sql("create table later as select 1 as n")
+
+    b.post("/pg/unfence").ok()
+    until(lambda: b.value("select to_regclass('later')"), "b streams timeline 1")
+    assert b.status()["timeLineID"] == 1 and not list(b.state.glob("set-aside/*"))
 
 
 @pytest.mark.slow

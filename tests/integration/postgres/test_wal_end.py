@@ -11,7 +11,8 @@ import pytest
 from agent.postgres.control_file import read_control_file
 from agent.postgres.layout import Layout
 from agent.postgres.programs import programs_in
-from agent.postgres.wal_end import WalFiles, find_wal_end
+from agent.postgres.wal_end import find_wal_end
+from agent.postgres.wal_files import WalFiles
 from agent.system.account import Account
 from agent.system.children import Finished
 from agent.wire.lsn import parse_lsn

@@ -72,6 +72,7 @@ def test_what_the_data_is(intent, facts, data):
         "one number twice": (replica_with(lineage={2: "mine"}), at(150, history_of(PROMOTED)), "two promotions"),
         "inconsistent past the fork": (REPLICA, at(150, needs_wal_to_be_consistent=True), "abandoned timeline"),
         "lost WAL past the fork": (REPLICA, at(50, lost_wal=(1, 101)), "has lost WAL"),
+        "a gap in its WAL": (replica_with(has_wal_gap=True), at(50, lost_wal=(1, 100)), "has lost WAL"),
         "a lost checkpoint": (REPLICA, at(50, lost_wal=(1, 60), has_lost_checkpoint=True), "has lost WAL"),
         "left too far behind": (REPLICA, at(50, is_stranded=True), "no longer has the WAL"),
     },

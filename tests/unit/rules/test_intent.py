@@ -130,12 +130,12 @@ TRANSITIONS = {
     ),
     "a primary that lost WAL is a replica": (
         PRIMARY,
-        lambda i: i.with_lost_wal((2, 9), 2, is_stray=True),
-        TO_REPLICA | {"lost_wal": (2, 9), "has_stray_wal": True},
+        lambda i: i.with_lost_wal((2, 9), 2, is_stray=True, has_gap=True),
+        TO_REPLICA | {"lost_wal": (2, 9), "has_stray_wal": True, "has_wal_gap": True},
     ),
     "and counts as a former primary even if adopted": (
         but(PRIMARY, led_timeline=0),
-        lambda i: i.with_lost_wal((2, 9), 2, is_stray=False),
+        lambda i: i.with_lost_wal((2, 9), 2, is_stray=False, has_gap=False),
         TO_REPLICA | {"lost_wal": (2, 9), "led_timeline": 2},
     ),
     "regained WAL clears no other finding": (DAMAGED, lambda i: i.wal_regained(), {"lost_wal": None}),
