@@ -3,9 +3,9 @@ ARG POSTGRES_MAJOR=17
 ARG BASE=postgres:${POSTGRES_MAJOR}
 
 FROM ${BASE} AS runtime
-# libnss-wrapper lets initdb run under a UID that has no passwd entry.
+# libnss-wrapper lets initdb run under a UID that has no passwd entry. PgBouncer is for `pgpod pooler`.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates libnss-wrapper python3 \
+    && apt-get install -y --no-install-recommends ca-certificates libnss-wrapper pgbouncer python3 \
     && rm -rf /var/lib/apt/lists/*
 
 FROM runtime AS build

@@ -178,7 +178,12 @@ class Agent:
             reload,
         )
         dispatcher = Dispatcher(member.settings.name, commands, operations, self._directory, self._forwarder)
-        return Api(member, self._status, self._overview, operations, dispatcher, self._peer_handlers, metrics)
+        api = Api(member, self._status, self._overview, operations, dispatcher, self._peer_handlers, metrics)
+        if member.settings.has_poolers:
+            from agent.api.poolers import PoolerHandlers
+
+            api.serve_poolers(PoolerHandlers(member, peers, lambda: self.maintenance.usable_database))
+        return api
 
     async def _join(self, primary: WalSource) -> JoinReply:
         return await ask_to_join(self._peers, self._reports, primary)
@@ -262,6 +267,7 @@ class Agent:
         shutdown.begin(timeout - min(_LAST_SECONDS, timeout / 2))
         if not reconciling.done():
             await self._hand_over()
+            await member.poolers.drain()
         shutdown.stop_server()
         await asyncio.wait([reconciling], timeout=shutdown.seconds_left(timeout))
         # At the deadline, the reconciler cancels a step that it had let run.

@@ -249,10 +249,15 @@ class Client:
 
         Empty for an IP address, and after a failure.
         """
-        last_good = self._last_good_lookups.get(
-            URL(f"{'https' if self._tls() else 'http'}://{normal_address(address)}").origin()
-        )
+        last_good = self._last_good_lookups.get(self._origin(address))
         return last_good.ips if last_good else ()
+
+    def suggest_ips(self, address: str, ips: Sequence[str]) -> None:
+        """The next connection tries these in place of DNS. They are forgotten if that call fails."""
+        self._last_good_lookups[self._origin(address)] = _Lookup(tuple(ips), time.monotonic() + _CONNECTION_LIFETIME)
+
+    def _origin(self, address: str) -> URL:
+        return URL(f"{'https' if self._tls() else 'http'}://{normal_address(address)}").origin()
 
     async def close(self) -> None:
         self._is_closed = True

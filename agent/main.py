@@ -101,7 +101,7 @@ class _Process:
             core, local, database, self._archive, checked.certificates, checked.source, self._declared
         )
         self._inspection = Inspection(core.member, layout, database)
-        self._hook_tasks = [] if until_bootstrapped else self._role_hook_tasks()
+        self._optional_tasks = [] if until_bootstrapped else [*self._role_hook_tasks(), *self._pooler_tasks(database)]
         self._metrics = Metrics(
             settings, layout, checked.programs, status=core.status, archive=self._archive, figures=core.figures
         )
@@ -113,6 +113,13 @@ class _Process:
         from agent.host.role_hook import RoleHook
 
         return [RoleHook(command, self._agent.member, self._local.children).task]
+
+    def _pooler_tasks(self, database: LocalDatabase) -> list[PeriodicTask]:
+        if not self._local.settings.has_poolers:
+            return []
+        from agent.host.pooler_lookup import PoolerLookup
+
+        return [PoolerLookup(self._agent.member, self._local.layout, database).task]
 
     def _open_archive(self, view: Callable[[], ArchiveView], changed: Notifier) -> Archive:
         local = self._local
@@ -138,7 +145,7 @@ class _Process:
             self._archive.prepare()
             release_startup_memory()
             await self._agent.run(
-                told_to_stop, *self._hook_tasks, self._reloader.task, self._inspection.task, self._declared.task
+                told_to_stop, *self._optional_tasks, self._reloader.task, self._inspection.task, self._declared.task
             )
 
     async def _close(self) -> None:

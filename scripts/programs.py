@@ -2,6 +2,7 @@
 
 python -m scripts.programs postgres [MAJOR]   prints PostgreSQL's bin directory
 python -m scripts.programs python VERSION     prints the path of that Python, such as 3.13
+python -m scripts.programs pgbouncer          prints the directory that holds PgBouncer
 python -m scripts.programs for-tests          installs what it can of what `make test` uses, and names the rest
 """
 
@@ -55,6 +56,7 @@ _INSTALLERS: dict[str, Sequence[Installer]] = {
     "nsenter": [Apt("util-linux")],
     "openssl": [Apt("openssl"), Conda("openssl", ("openssl",))],
     "pgbackrest": [Apt("pgbackrest")],
+    "pgbouncer": [Unpacked("pgbouncer", libraries=("libevent", "libc-ares", "libcares"))],
     "podman": [Apt("podman")],
     "prometheus": [Unpacked("prometheus")],
     "prometheus-postgres-exporter": [Unpacked("prometheus-postgres-exporter")],
@@ -67,7 +69,18 @@ _INSTALLERS: dict[str, Sequence[Installer]] = {
     "zstd": [Apt("zstd"), Conda("zstd", ("zstd",))],
 }
 # These are installed before the tests, so that it does not count against a time limit. Others are installed on demand.
-_FOR_TESTS = ("etcd", "git", "kube-apiserver", "minio", "openssl", "pgbackrest", "prometheus", "promtool", "zstd")
+_FOR_TESTS = (
+    "etcd",
+    "git",
+    "kube-apiserver",
+    "minio",
+    "openssl",
+    "pgbackrest",
+    "pgbouncer",
+    "prometheus",
+    "promtool",
+    "zstd",
+)
 _FOR_ROOTS_TESTS = ("coredns", "ip", "nft", "nsenter", "setpriv", "unshare")
 
 
@@ -154,6 +167,11 @@ def main(arguments: Sequence[str]) -> None:
         case ["python", version]:
             try:
                 print(python(version))
+            except Unavailable as error:
+                sys.exit(str(error))
+        case ["pgbouncer"]:
+            try:
+                print(program("pgbouncer").parent)
             except Unavailable as error:
                 sys.exit(str(error))
         case ["for-tests"]:

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -77,6 +78,8 @@ class Unpacked:
     """A server's Debian package, unpacked and not installed: that needs no root, and starts no service."""
 
     package: str
+    libraries: tuple[str, ...] = ()
+    """How the names begin of the packages that it needs and a machine may lack. They are unpacked beside it."""
 
     def __str__(self) -> str:
         return f"apt-get install {self.package}"
@@ -84,12 +87,27 @@ class Unpacked:
     def install(self) -> None:
         lists = own_tools() / ".apt"
         (lists / "partial").mkdir(parents=True, exist_ok=True)
-        apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={lists}", "-o", f"Dir::Cache={lists}"]
+        options = ["-q", "-o", f"Dir::State::Lists={lists}", "-o", f"Dir::Cache={lists}"]
         with _making(self.package) as prefix, tempfile.TemporaryDirectory() as scratch:
-            _run([*apt, "update"])
-            _run([*apt, "download", self.package], cwd=scratch)
-            _run(["dpkg-deb", "--extract", *map(str, Path(scratch).glob("*.deb")), str(prefix)])
-            (prefix / "bin").symlink_to("usr/bin")
+            _run(["apt-get", *options, "update"])
+            needed = _run(["apt-cache", *options, "depends", self.package]).split() if self.libraries else []
+            libraries = sorted({name for name in needed if name.startswith(self.libraries)})
+            _run(["apt-get", *options, "download", self.package, *libraries], cwd=scratch)
+            for archive in Path(scratch).glob("*.deb"):
+                _run(["dpkg-deb", "--extract", str(archive), str(prefix)])
+            if self.libraries:
+                _write_launchers(prefix)
+            else:
+                (prefix / "bin").symlink_to("usr/bin")
+
+
+def _write_launchers(prefix: Path) -> None:
+    libraries = shlex.quote(os.pathsep.join(map(str, prefix.glob("usr/lib/*-linux-*"))))
+    (prefix / "bin").mkdir()
+    for program in prefix.glob("usr/*bin/*"):
+        launcher = prefix / "bin" / program.name
+        launcher.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {shlex.quote(str(program))} "$@"\n')
+        launcher.chmod(0o755)
 
 
 @dataclass(frozen=True)
@@ -151,7 +169,7 @@ def _without_main_cluster(package: str) -> Iterator[None]:
         _NO_MAIN_CLUSTER.unlink()
 
 
-def _run(argv: Sequence[str], cwd: str | None = None) -> None:
+def _run(argv: Sequence[str], cwd: str | None = None) -> str:
     environ = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
     try:
         done = subprocess.run(
@@ -161,3 +179,4 @@ def _run(argv: Sequence[str], cwd: str | None = None) -> None:
         raise Unavailable(str(error)) from error
     if done.returncode:
         raise Unavailable(" ".join((done.stderr or done.stdout).decode(errors="replace").split())[-300:])
+    return done.stdout.decode(errors="replace")

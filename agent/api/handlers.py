@@ -48,6 +48,12 @@ class Metrics(Protocol):
     async def render(self) -> bytes: ...
 
 
+class PoolerRoutes(Protocol):
+    """It also has a method for each route under `/pooler/`."""
+
+    def authorize(self, offered: bytes) -> None: ...
+
+
 class Api:
     def __init__(
         self,
@@ -66,6 +72,7 @@ class Api:
         self._dispatcher = dispatcher
         self._peer_handlers = peer_handlers
         self._metrics = metrics
+        self._poolers: PoolerRoutes | None = None
         self._settings = settings = member.settings
         # By these a caller tells the agent's own answer from one that a proxy made up.
         self.headers = {
@@ -78,6 +85,9 @@ class Api:
         for route in ROUTES:
             if route.method == "POST" and not route.is_between_members:
                 metrics.expect_call(route.path, route.name)
+
+    def serve_poolers(self, handlers: PoolerRoutes) -> None:
+        self._poolers = handlers
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.path
@@ -121,7 +131,8 @@ class Api:
         body = await _read_body(request, route.request)
         if isinstance(body, Request):
             return await self._operate(request, route, body)
-        return self._model(await getattr(self._peer_handlers, route.name)(body))
+        handlers = self._poolers if route.is_for_poolers else self._peer_handlers
+        return self._model(await getattr(handlers, route.name)(body))
 
     def _authorize(self, request: web.BaseRequest, route: Route) -> None:
         if request.headers.get(CLUSTER_HEADER, self._settings.cluster) != self._settings.cluster:
@@ -131,7 +142,11 @@ class Api:
         # Members see a rotated token at different moments. Callers get no such grace.
         valid = (secrets.read("token"), secrets.former("token") if route.is_between_members else None)
         offered = given.strip().encode(errors="replace")
-        if scheme.lower() != "bearer" or not any(hmac.compare_digest(offered, t.encode()) for t in valid if t):
+        if route.is_for_poolers:
+            if not self._poolers:
+                raise Refusal(Code.NOT_FOUND, "this member serves no pooler; set PGPOD_POOLER_PASSWORD on it")
+            self._poolers.authorize(offered)
+        elif scheme.lower() != "bearer" or not any(hmac.compare_digest(offered, t.encode()) for t in valid if t):
             raise Refusal(Code.UNAUTHORIZED, "send 'Authorization: Bearer TOKEN', with the token of PGPOD_TOKEN")
 
     def _reply(self, body: bytes, status: int = 200) -> web.Response:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from agent.wire import peer
+from agent.wire import peer, pooler
 from agent.wire.archive import ArchiveStatus, BackupsReply
 from agent.wire.errors import ErrorReply
 from agent.wire.keys import KeyReply, KeyRequest
@@ -65,7 +65,11 @@ class Route:
 
     @property
     def is_between_members(self) -> bool:
-        return self.path.startswith("/peer/")
+        return self.path.startswith("/peer/") or self.is_for_poolers
+
+    @property
+    def is_for_poolers(self) -> bool:
+        return self.path.startswith("/pooler/")
 
     @property
     def needs_token(self) -> bool:
@@ -106,6 +110,10 @@ def _operation_route(
 
 def _peer_route(name: str, request: type[BaseModel], reply: type[BaseModel], summary: str) -> Route:
     return Route("POST", f"/peer/v1/{name}", name.replace("-", "_"), summary, {200: reply}, request)
+
+
+def _pooler_route(name: str, request: type[BaseModel], reply: type[BaseModel], summary: str) -> Route:
+    return Route("POST", f"/pooler/v1/{name}", name, summary, {200: reply, 404: ErrorReply}, request)
 
 
 ROUTES = (
@@ -198,4 +206,7 @@ ROUTES = (
     _peer_route("shared", SharedState, SharedState, "Merges copies of the cluster's shared state"),
     _peer_route("restart-state", RestartStateRequest, RestartState, "Says what waits for a restart on this member"),
     _peer_route("confirm", peer.FailsafeRequest, ProbeReply, "Promises not to contend for the Lease"),
+    _pooler_route("watch", pooler.WatchRequest, pooler.MemberView, "Answers when this member's role or hold changes"),
+    _pooler_route("drained", pooler.DrainedRequest, ProbeReply, "Notes that a pooler has no transaction open"),
+    _pooler_route("leave", pooler.PoolerCall, ProbeReply, "Forgets a pooler that has stopped"),
 )

@@ -11,14 +11,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from pathlib import Path
 
 import click
 
 from agent.cli.tables import cluster_view, console
 from agent.cli.target import Target
+from agent.pooler.process import find_pgbouncer
 from agent.postgres.programs import find_programs
 from agent.settings.load import SettingsSource
 from agent.settings.model import Settings
@@ -39,6 +41,7 @@ class _Member:
     address: str
     pgport: int
     directory: Path
+    command: str = "run"
     process: subprocess.Popen[bytes] | None = None
     stopped_at: float | None = None
 
@@ -57,7 +60,7 @@ class _Member:
         self.stopped_at = None
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "agent", "run"],
+                [sys.executable, "-P", "-m", "agent", self.command],
                 env=shared | own,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -75,7 +78,7 @@ class _Member:
 def demo() -> None:
     """Run three members on free loopback ports, with an archive, and say what to try.
 
-    Ctrl-C stops them and deletes their data.
+    Where PgBouncer is installed, a pooler runs too. Ctrl-C stops them and deletes their data.
 
     \b
     Example:
@@ -89,16 +92,24 @@ def demo() -> None:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pgpod-demo-")))
         # Under root, PostgreSQL runs as another user, who must be able to enter the directory.
         directory.chmod(0o711)
-        ports = _free_ports(2 * _SIZE)
+        ports = _free_ports(2 * _SIZE + 2)
         members = [_Member(f"demo-{n}", f"127.0.0.1:{ports[n]}", ports[_SIZE + n], directory) for n in range(_SIZE)]
         shared = _shared_environment(members, directory, programs.directory)
-        stack.callback(_stop, members)
+        pooler = (
+            _Member("pooler", f"127.0.0.1:{ports[-2]}", ports[-1], directory, "pooler") if find_pgbouncer() else None
+        )
+        processes = [*members, *filter(None, [pooler])]
+        stack.callback(_stop, processes)
         click.echo(f"Starting {_SIZE} members with PostgreSQL {programs.version} in {directory} ...\n")
-        for member in members:
+        if pooler:
+            shared["PGPOD_POOLER_PASSWORD"] = secrets.token_urlsafe(24)
+        for member in processes:
             member.start(shared)
         console().print(cluster_view(_wait_until_ready(members, SettingsSource({}).load_each())))
-        click.echo(_advice(members, shared, programs / "psql"))
-        _keep_running(members, shared)
+        if pooler:
+            _wait_for_pooler(pooler)
+        click.echo(_advice(members, pooler, shared, programs / "psql"))
+        _keep_running(processes, shared)
 
 
 def _free_ports(count: int) -> list[int]:
@@ -149,11 +160,32 @@ def _wait_until_ready(members: list[_Member], settings: Settings) -> ClusterRepl
     raise OperationalError(f"{late.name} was not ready within {_START_SECONDS}s: {_log_tail(late)}")
 
 
+def _wait_for_pooler(pooler: _Member) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while pooler.is_running and time.monotonic() < deadline:
+        with suppress(OSError), closing(HTTPConnection(pooler.address, timeout=_RESTART_SECONDS)) as connection:
+            connection.request("GET", "/readyz")
+            if connection.getresponse().status == 200:
+                return
+        time.sleep(0.2)
+    raise OperationalError(f"the pooler did not become ready: {_log_tail(pooler)}")
+
+
+def _pooler_advice(pooler: _Member | None, shared: dict[str, str], psql: Path) -> str:
+    if not pooler:
+        return "  # With PgBouncer installed, a pooler would run too, whose clients notice no switchover."
+    url = f"postgresql://app:{shared['PGPOD_APP_PASSWORD']}@127.0.0.1:{pooler.pgport}/app"
+    return f"""\
+  # Or go through the pooler. A session that you keep open there outlives every step below.
+  {shlex.quote(str(psql))} '{url}' -c 'SELECT inet_server_port()'\
+"""
+
+
 def _log_tail(member: _Member) -> str:
     return " | ".join(member.log.read_text(errors="replace").splitlines()[-3:])
 
 
-def _advice(members: list[_Member], shared: dict[str, str], psql: Path) -> str:
+def _advice(members: list[_Member], pooler: _Member | None, shared: dict[str, str], psql: Path) -> str:
     own = Path(sys.argv[0]).absolute()
     is_on_path = own.name != "pgpod" or shutil.which("pgpod") == str(own)
     path = "" if is_on_path else f'\n  export PATH={shlex.quote(str(own.parent))}:"$PATH"'
@@ -168,6 +200,7 @@ In another terminal:
 
   # Write to whichever member is the primary.
   {shlex.quote(str(psql))} '{url}' -c 'CREATE TABLE visits AS SELECT now()'
+{_pooler_advice(pooler, shared, psql)}
   # Move the primary, and see the result; --watch follows it.
   pgpod switchover --address {first.address} {second.name}
   pgpod status --address {first.address}

@@ -17,6 +17,7 @@ from agent.wire.errors import ConfigError, OperationalError
 _CLIENTS = ("status", "promote", "demote", "switchover", "fence", "unfence", "restart", "reload", "reinit", "backup")
 _MODULES = {
     **dict.fromkeys(("run", "bootstrap", "check"), "run"),
+    "pooler": "pooler",
     "demo": "demo",
     "wait-proxy": "wait_proxy",
     "doctor": "doctor",
@@ -24,7 +25,7 @@ _MODULES = {
     **dict.fromkeys(("pause", "resume", "forget", "history"), "cluster"),
     "archive": "archive",
 }
-_INSTALL_THEIR_OWN_HANDLERS = ("run", "bootstrap", "wait-proxy")
+_INSTALL_THEIR_OWN_HANDLERS = ("run", "bootstrap", "pooler", "wait-proxy")
 _TERMINATION_LOG = "/dev/termination-log"
 
 

@@ -138,6 +138,9 @@ class Reloader:
     def _not_live(self) -> list[str]:
         keys = Settings.model_fields.keys() - _LIVE
         running = self._member.settings
+        # The password may change while the agent runs, but not come or go.
+        if self._settings.has_poolers != running.has_poolers:
+            keys |= {"pooler_password", "pooler_password_file"}
         return sorted(variable_name(key) for key in keys if getattr(self._settings, key) != getattr(running, key))
 
     async def _reload(self) -> None:

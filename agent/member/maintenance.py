@@ -35,6 +35,10 @@ class PrimaryMaintenance:
         self._roles_version: object = None
         member.changed.on_difference(self._circumstances, self.task.wake)
 
+    @property
+    def usable_database(self) -> str:
+        return self._granted_in
+
     def _circumstances(self) -> object:
         member = self._member
         return member.observer.is_primary and member.postmaster.process

@@ -10,6 +10,7 @@ from agent.member.intent_store import IntentStore
 from agent.member.interfaces import Host
 from agent.member.observer import PostgresObserver
 from agent.member.permit import WritePermit
+from agent.member.poolers import Poolers
 from agent.member.server import Server
 from agent.member.shutdown import Shutdown
 from agent.member.size import DatabaseSize
@@ -58,6 +59,7 @@ class Member:
         )
         self.activity = Activity(changed)
         self.shutdown = Shutdown(changed)
+        self.poolers = Poolers(settings.pooler_pause_timeout, self.shutdown, lambda: self.is_serving)
         self.live = LiveSettings(settings, host.state)
         self.size = DatabaseSize(host.database)
         self.warnings = Warnings()
@@ -100,6 +102,12 @@ class Member:
     def is_leading(self) -> bool:
         """It wants to take writes, and is permitted to. Its server may still be starting."""
         return self.intent.wants_writes and self.permit.is_valid and not self.shutdown.stops_server
+
+    @property
+    def is_serving(self) -> bool:
+        """Its PostgreSQL takes writes, and no stop has begun. A query of the agent's that is slow does not end that."""
+        is_up = self.postmaster.is_ready and not self.postmaster.is_stopping and not self.server.wants_restart
+        return self.is_leading and is_up and self.observer.was_primary
 
     @property
     def could_write(self) -> bool:

@@ -27,6 +27,7 @@ from agent.settings.parameters import OWNED_PARAMETERS, OWNED_WITH_TLS, enforced
 from agent.system.files import write_if_changed
 from agent.system.tls import Pems
 from agent.wire.address import split_address
+from agent.wire.pooler import POOLER_ROLE
 from agent.wire.warnings import StatusWarning
 
 REPLICATION_ROLE = "pgpod_replication"
@@ -164,7 +165,8 @@ class Configuration:
             f"local all {superuser},{MONITOR_ROLE} trust",
             f"local replication {superuser} trust",
             f"{host} replication,all {REPLICATION_ROLE} all scram-sha-256",
-            f"host all {REPLICATION_ROLE},{MONITOR_ROLE} all reject",
+            *([f"{host} all {POOLER_ROLE} all scram-sha-256"] if self._settings.has_poolers else []),
+            f"host all {REPLICATION_ROLE},{MONITOR_ROLE},{POOLER_ROLE} all reject",
             *user_lines,
             *rules.lines,
         ]

@@ -96,7 +96,7 @@ class SettingsSource:
         message = _ERROR_MESSAGES.get(error["type"]) or error["msg"].removeprefix("Value error, ")
         message = message.replace("Input should be", "expected")
         message = message if len(message) < 1000 else f"{message[:200]} … {message[-200:]}"
-        if key in SECRETS or key in ("parameters", *DECLARED):
+        if key in SECRETS or key in ("parameters", "pgbouncer", *DECLARED):
             return f"{where}: {message}"
         return f"{where} is {hide_credentials(repr(error['input']))[:200]}: {message}"
 
@@ -162,8 +162,8 @@ def _read_file(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ConfigError(f"{path} is not a mapping; write one 'key: value' on each line")
     for key, value in document.items():
-        if key in DECLARED:
-            # A role or a database may be named like a setting.
+        if key in (*DECLARED, "pgbouncer"):
+            # A role, a database or a section of PgBouncer's may be named like a setting.
             continue
         misplaced = [name for name in value if name in _KEYS] if isinstance(value, dict) else []
         if misplaced:

@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from agent.settings.declared import DECLARED, DeclaredDatabases, DeclaredRoles
 from agent.settings.names import RoleName, SqlName
 from agent.settings.parameters import check_parameters
+from agent.settings.pgbouncer import check_pgbouncer
 from agent.settings.retention import parse_retention
 from agent.settings.values import RestoreTarget, parse_restore_target, parse_size, parse_timeout
 from agent.wire.address import join_address, normal_address, split_address
@@ -123,8 +124,15 @@ Label = Annotated[
     str, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "1 to 63 letters, digits, dots, dashes or underscores")
 ]
 
-SECRETS = ("postgres_password", "app_password", "token", "replication_password", "control_plane_token")
-FILE_ONLY = ("parameters", "pg_hba", *DECLARED)
+SECRETS = (
+    "postgres_password",
+    "app_password",
+    "token",
+    "replication_password",
+    "control_plane_token",
+    "pooler_password",
+)
+FILE_ONLY = ("parameters", "pg_hba", *DECLARED, "pgbouncer")
 
 
 def variable_name(key: str) -> str:
@@ -263,6 +271,11 @@ class Settings(BaseModel):
     """Its private key."""
     tls_ca: AbsolutePath | None = None
     """The authority that other members' certificates are checked against."""
+    pooler_password: SecretStr | None = None
+    """On the members and on each [pooler](pooler.md), whose only secret it is."""
+    pooler_password_file: AbsolutePath | None = None
+    pooler_pause_timeout: Duration = Field("3s")  # type: ignore[assignment]
+    """On the members: how long a planned stop of the primary waits for the poolers' open transactions."""
     queries: Annotated[tuple[AbsolutePath, ...], _split(",")] = ()
     """Files, or directories of files, with custom metric queries."""
     log_format: Annotated[Literal["json", "text"], _lower] | None = None
@@ -277,6 +290,8 @@ class Settings(BaseModel):
     """Roles that the primary [keeps as declared](#roles-and-databases)."""
     databases: DeclaredDatabases = {}
     """Databases that it keeps likewise, with their owners and extensions."""
+    pgbouncer: Annotated[dict[str, str], AfterValidator(check_pgbouncer)] = {}
+    """On a pooler: [PgBouncer's settings](pooler.md#settings), as a mapping."""
 
     @property
     def uses_lease(self) -> bool:
@@ -285,6 +300,10 @@ class Settings(BaseModel):
     @property
     def hands_over(self) -> bool:
         return self.uses_lease if self.handover is None else self.handover
+
+    @property
+    def has_poolers(self) -> bool:
+        return bool(self.pooler_password or self.pooler_password_file)
 
     @property
     def archives(self) -> bool:

@@ -16,6 +16,7 @@ class WarningCode(StrEnum):
     DUPLICATE_NAME = "duplicate_name"
     REPLICA_DIVERGED = "replica_diverged"
     PAUSED = "paused"
+    POOLER_LOOKUP_FAILED = "pooler_lookup_failed"
     QUORUM_LOWERED = "quorum_lowered"
     NO_PG_WALDUMP = "no_pg_waldump"
     ACCESS_WIDENED = "access_widened"

@@ -7,6 +7,7 @@ import click
 from agent.api.routes import ROUTES
 from agent.cli.main import pgpod
 from agent.metrics.catalog import agent_families, postgres_families
+from agent.pooler.metrics import POOLER_FAMILIES
 from agent.rules.plan import RULES
 from agent.settings.model import FILE_ONLY, SECRETS, Settings, variable_name
 from agent.settings.parameters import OWNED_PARAMETERS, OWNED_WITH_TLS
@@ -110,6 +111,7 @@ SECTIONS = {
     ("architecture.md", "plan"): _plan,
     ("monitoring.md", "agent metrics"): lambda: _metrics(agent_families()),
     ("monitoring.md", "postgres metrics"): lambda: _metrics(postgres_families()),
+    ("pooler.md", "pooler metrics"): lambda: _metrics(POOLER_FAMILIES),
     ("settings.md", "settings"): _settings,
     ("settings.md", "owned parameters"): _owned,
     ("commands.md", "commands"): _commands,

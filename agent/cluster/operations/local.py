@@ -120,6 +120,7 @@ class LocalOperations:
     async def restart(self, request: Request, run: OperationRun) -> Result:
         self.check("restart", request)
         run.accept()
+        await self._member.poolers.drain(run.step, self._member.database.checkpoint)
         run.step("restart")
         self._forget_failure()
         self._member.server.request_restart()

@@ -108,6 +108,7 @@ class Switchover:
             await member.database.checkpoint(_CHECKPOINT_AT_EXIT_SECONDS if is_exiting else _CHECKPOINT_SECONDS)
         run.step("catch up")
         await self._wait_for_catch_up(candidate, _CATCH_UP_SECONDS * share)
+        await member.poolers.drain(run.step)
         others = [self._reports.from_memory(), *polled.answers.values()]
         timeline = next_timeline(candidate, others, self._control.view().reserved_timeline)
         handover = Handover(id=f"{run.id}.{candidate.name}", name=candidate.name, address=address)

@@ -72,6 +72,7 @@ class RestartTurns:
         if isinstance(decision, rules.Turn) and plan.is_automatic and self._shared.is_paused:
             decision = RestartEnd(error="the cluster was paused")
         elif decision == rules.Turn(self._name) and await self._claim_turn(plan, primary):
+            await self._member.poolers.drain(checkpoint=self._member.database.checkpoint)
             self._forget_failure()
             self._member.server.request_restart()
             await self._finish_turn(plan.id)

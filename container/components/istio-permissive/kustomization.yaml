@@ -11,6 +11,14 @@ patches:
       spec:
         mtls:
           mode: PERMISSIVE
+  - patch: |
+      apiVersion: security.istio.io/v1
+      kind: PeerAuthentication
+      metadata:
+        name: pgpod-pooler
+      spec:
+        mtls:
+          mode: PERMISSIVE
   # Its rules name identities, which a caller in plain text does not have.
   - patch: |
       $patch: delete

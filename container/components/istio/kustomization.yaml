@@ -6,3 +6,6 @@ components:
   - ../exec-probes
 patches:
   - path: sidecar.yaml
+  # With a target, it does nothing unless the component pooler comes before this one.
+  - path: pooler-sidecar.yaml
+    target: {kind: Deployment, name: pgpod-pooler}

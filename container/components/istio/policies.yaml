@@ -10,6 +10,17 @@ spec:
     mode: STRICT
 ---
 apiVersion: security.istio.io/v1
+kind: PeerAuthentication
+metadata:
+  name: pgpod-pooler
+spec:
+  selector:
+    matchLabels:
+      pgpod-pooler: pgpod
+  mtls:
+    mode: STRICT
+---
+apiVersion: security.istio.io/v1
 kind: AuthorizationPolicy
 metadata:
   name: pgpod
@@ -26,10 +37,10 @@ spec:
       to:
         - operation:
             ports: ["5432"]
-    # The API is for the members and an operator in this namespace. `serviceAccounts` needs Istio 1.25.
+    # The API is for the members, an operator and poolers in this namespace. `serviceAccounts` needs Istio 1.25.
     - from:
         - source:
-            serviceAccounts: [pgpod, pgpod-operator]
+            serviceAccounts: [pgpod, pgpod-operator, pgpod-pooler]
       to:
         - operation:
             ports: ["8000"]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness import tools
 from tests.harness.archive import first_backup
 from tests.harness.daemon import Daemon
 from tests.harness.member import PGPOD, TOKEN
@@ -101,14 +102,15 @@ def test_mistakes_in_a_command_name_their_fix():
 
 def test_the_demo_does_what_it_says_to_try_and_leaves_nothing(tmp_path):
     program = Path(PGPOD[0]).with_name("pgpod")
-    demo = Daemon([program, "demo"], tmp_path / "log", env=clean_environment(PGPOD_BINDIR=postgres_bindir()))
+    path = f"{tools.program('pgbouncer').parent}{os.pathsep}{os.defpath}"
+    demo = Daemon([program, "demo"], tmp_path / "log", env=clean_environment(PGPOD_BINDIR=postgres_bindir(), PATH=path))
     try:
         demo.wait_until(lambda: "Ctrl-C" in demo.output(), "the advice")
         said = demo.output()
         script = "\n".join(line for line in said.partition("another terminal")[2].splitlines() if line[:2] == "  ")
         tried = subprocess.run(["sh", "-ec", script], env={"PATH": os.defpath}, capture_output=True, text=True)
         assert tried.returncode == 0, tried.stdout + tried.stderr
-        assert re.search(r"demo-1 .* primary", tried.stdout)
+        assert re.search(r"demo-1 .* primary", tried.stdout) and "inet_server_port" in tried.stdout
 
         addresses = re.findall(r"demo-\d +(\S+:\d+)", said)
         demo.wait_until(lambda: "demo-1 starts again" in demo.output(), "the drained member is started again")

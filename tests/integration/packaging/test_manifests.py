@@ -166,3 +166,24 @@ def test_the_shipped_settings_are_valid_and_a_timeout_is_never_silently_zero(tmp
 
     assert done.returncode == (2 if complaint else 0), done.stderr
     assert (complaint or "") in done.stderr
+
+
+@pytest.mark.parametrize("mesh", ["istio", "linkerd"])
+def test_a_pooler_is_no_member_has_no_token_and_is_let_in_by_every_policy(api_server, istio_kinds, tmp_path, mesh):
+    shutil.copytree(MANIFESTS, tmp_path / "shipped")
+    components = [f"shipped/components/{name}" for name in ("pooler", mesh, "network-policy")]
+    (tmp_path / "kustomization.yaml").write_text(json.dumps({"resources": ["shipped/base"], "components": components}))
+    where = ["--namespace", api_server.new_namespace(), "--kustomize", tmp_path]
+    api_server.kubectl("apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", *where)
+    items = render(api_server, tmp_path)
+    pod = items["Deployment", "pgpod-pooler"]["spec"]["template"]
+
+    assert "pgpod-cluster" not in pod["metadata"]["labels"] and f"{mesh}.io/inject" in json.dumps(pod["metadata"])
+    [secret] = [volume["secret"] for volume in pod["spec"]["volumes"] if "secret" in volume]
+    assert [item["key"] for item in secret["items"]] == ["pooler-password"]
+    assert "PGPOD_POOLER_PASSWORD_FILE" in json.dumps(items["StatefulSet", "pgpod"])
+    both_ports = items["NetworkPolicy", "pgpod"]["spec"]["ingress"][0]
+    assert {"podSelector": items["Deployment", "pgpod-pooler"]["spec"]["selector"]} in both_ports["from"]
+    if mesh == "istio":
+        source = items["AuthorizationPolicy", "pgpod"]["spec"]["rules"][1]["from"][0]["source"]
+        assert pod["spec"]["serviceAccountName"] in source["serviceAccounts"]

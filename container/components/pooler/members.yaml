@@ -1,0 +1,11 @@
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: pgpod
+spec:
+  template:
+    spec:
+      containers:
+        - name: postgres
+          env:
+            - {name: PGPOD_POOLER_PASSWORD_FILE, value: /etc/pgpod/secrets/pooler-password}

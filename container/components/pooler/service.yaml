@@ -1,0 +1,13 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: pgpod-pooler
+  labels:
+    pgpod-pooler: pgpod
+spec:
+  type: ClusterIP
+  selector:
+    pgpod-pooler: pgpod
+  ports:
+    - {name: tcp-postgres, port: 5432, targetPort: postgres}
+    - {name: http-status, port: 8000, targetPort: status}
