@@ -39,6 +39,7 @@ from agent.cluster.peers.poller import PeerPoller
 from agent.cluster.peers.registry import PeerRegistry
 from agent.cluster.peers.reports import ReportBuilder
 from agent.cluster.peers.sharing import StateSharing
+from agent.cluster.replication.logical_slots import LogicalSlots
 from agent.cluster.replication.slots import Slots
 from agent.cluster.replication.synchronous import SynchronousReplicas
 from agent.cluster.replication.upstream import UpstreamSelector
@@ -159,6 +160,7 @@ class Agent:
         self._periodic_tasks = [part.task for part in (restart, turns, synchronous, history, health, maintenance)]
         self._periodic_tasks += [part.task for part in (selector, slots, poller, comparison, sharing, member.warnings)]
         self._periodic_tasks += [maintenance.role_check, *control.periodic_tasks(), controller.task]
+        self._periodic_tasks += LogicalSlots(member, peers, tasks).periodic_tasks
 
     def make_api(self, metrics: Metrics, reload: Reload) -> Api:
         member, peers, operations = self.member, self._peers, self._operations

@@ -162,7 +162,7 @@ ROUTES = (
     _operation_route("/pg/promote", "Become the primary, after fetching what other members have", PromoteRequest),
     _operation_route("/pg/demote", "Stop writes and follow another member", DemoteRequest, Place.PRIMARY),
     _operation_route(
-        "/cluster/switchover", "Move the primary's role, losing nothing", SwitchoverRequest, Place.CLUSTER
+        "/cluster/switchover", "Move the primary's role, losing no commit", SwitchoverRequest, Place.CLUSTER
     ),
     _operation_route("/cluster/pause", "Stop automatic failovers and restarts", PauseRequest, Place.CLUSTER),
     _operation_route("/cluster/resume", "End a pause", place=Place.CLUSTER),

@@ -207,7 +207,7 @@ def demote(primary: str | None, named: str | None) -> dict[str, Any]:
 @click.argument("candidate", required=False)
 @click.option("--candidate", "named", metavar="MEMBER", help="The same as the argument.")
 def switchover(candidate: str | None, named: str | None) -> dict[str, Any]:
-    """Hand the primary's role to a replica, losing nothing.
+    """Hand the primary's role to a replica, losing no commit.
 
     Any member takes the call. CANDIDATE is a name or an address; left out, the best replica is picked.
 

@@ -25,17 +25,15 @@ class LocalConfig(Configuration):
         self,
         user: UserConfig,
         replication: ReplicationSettings,
-        archive_parameters: Mapping[str, str],
+        more_parameters: Mapping[str, str],
         reload_later: Callable[[], object] | None = None,
     ) -> bool:
         self.refresh_credentials()
         from_thread = reload_later and partial(asyncio.get_running_loop().call_soon_threadsafe, reload_later)
-        return self.render(
-            user, self._parameters(replication, archive_parameters), self._certificates.pems, from_thread
-        )
+        return self.render(user, self._parameters(replication, more_parameters), self._certificates.pems, from_thread)
 
-    def _parameters(self, replication: ReplicationSettings, archive_parameters: Mapping[str, str]) -> dict[str, str]:
-        parameters = dict(archive_parameters)
+    def _parameters(self, replication: ReplicationSettings, more_parameters: Mapping[str, str]) -> dict[str, str]:
+        parameters = dict(more_parameters)
         if number := replication.synchronous_replicas:
             parameters["synchronous_standby_names"] = synchronous_standby_names(number, replication.sync_standbys)
         if endpoints := replication.endpoints:

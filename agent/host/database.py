@@ -1,11 +1,11 @@
 """The SQL behind each thing that the agent asks of its own server."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agent.member.interfaces import LoadedSettings, ReplayState, ServerActivity
-from agent.postgres import roles
+from agent.postgres import logical_slots, roles
 from agent.postgres.control_file import SHARED_LIMITS
 from agent.postgres.layout import Layout
 from agent.postgres.sample import SAMPLE_TIMEOUT_SECONDS, Sample, Sampler
@@ -56,12 +56,16 @@ class LocalDatabase:
         self._secrets = secrets
         self.session = self._connect()
         self._quick_session = self._connect()
+        self._slot_session = self._connect(logical_slots.SYNC_SESSION_SETTINGS)
+        self._holding_session = self._connect()
         self._sampler = Sampler(self._quick_session)
 
-    def _connect(self) -> SqlSession:
+    def _connect(self, parameters: Mapping[str, str] | None = None) -> SqlSession:
         settings = self._settings
         others = settings_databases(settings)
-        return SqlSession(self._layout.run, settings.pgport, settings.postgres_user, other_databases=others)
+        return SqlSession(
+            self._layout.run, settings.pgport, settings.postgres_user, other_databases=others, settings=parameters
+        )
 
     async def quick_query(self, statement: str, parameters: Sequence[Any] | None = None) -> list[dict[str, Any]]:
         return await self._quick_session.query(statement, parameters, timeout=SAMPLE_TIMEOUT_SECONDS)
@@ -118,6 +122,21 @@ class LocalDatabase:
     async def advance_slot(self, name: str, position: int) -> None:
         await self.session.query("select pg_replication_slot_advance(%s, %s::pg_lsn)", [name, format_lsn(position)])
 
+    async def sync_slots(self) -> None:
+        await logical_slots.sync_slots(self._slot_session)
+
+    async def interrupt_slot_sync(self) -> None:
+        await logical_slots.interrupt_sync(self.session)
+
+    async def hold_reservation(self, logical_slot: str) -> None:
+        await logical_slots.hold_reservation(self._holding_session, logical_slot)
+
+    def release_reservations(self) -> None:
+        self._holding_session.close()
+
+    async def log_running_transactions(self) -> None:
+        await self.session.query("select pg_log_standby_snapshot()")
+
     async def roles_version(self) -> object:
         return await roles.own_roles_version(self.session)
 
@@ -129,5 +148,5 @@ class LocalDatabase:
         await roles.ensure_password(self.session, self._settings.postgres_user, password)
 
     def close(self) -> None:
-        self.session.close()
-        self._quick_session.close()
+        for session in (self.session, self._quick_session, self._slot_session, self._holding_session):
+            session.close()

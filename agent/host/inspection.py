@@ -90,7 +90,9 @@ class Inspection:
             )
         for slot in sample.slots:
             is_ours = slot["slotName"].startswith(SLOT_PREFIX) or slot["slotName"] == ARCHIVE_SLOT
-            if slot["restartLsn"] and not slot["active"] and not is_ours:
+            # On a replica a logical slot is either a copy, which has no reader, or has a warning of its own.
+            is_copy = slot["slotType"] == "logical" and not sample.is_primary
+            if slot["restartLsn"] and not slot["active"] and not is_ours and not is_copy:
                 yield StatusWarning(
                     code=WarningCode.INACTIVE_SLOT,
                     message=f"nothing reads the replication slot {slot['slotName']}, which holds back WAL; if it is "

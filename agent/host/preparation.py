@@ -18,6 +18,7 @@ from agent.postgres.layout import Layout
 from agent.postgres.preflight import check_directories
 from agent.postgres.programs import Programs, find_programs
 from agent.settings.load import SettingsSource
+from agent.settings.logical_slots import check_logical_slot_version
 from agent.settings.model import SECRETS, Settings, variable_name
 from agent.settings.secrets import Secrets
 from agent.system.files import write_atomically
@@ -70,6 +71,7 @@ def check(source: SettingsSource, settings: Settings) -> Checked:
         is_being_rewound = layout.state.is_dir() and IntentStore(StateDirectory(layout), Notifier()).value.is_rewinding
         # First, since another version's control file may not be readable.
         programs = find_programs(settings.bindir, major_version(layout.pgdata))
+        check_logical_slot_version(settings, programs.major)
         check_directories(settings, layout, is_being_rewound=is_being_rewound)
     except OSError as error:
         raise ConfigError(

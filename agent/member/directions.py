@@ -3,6 +3,7 @@
 from typing import Generic, TypeVar
 
 from agent.rules.control import StartDecision
+from agent.rules.logical_slots import SlotDirections
 from agent.rules.replication import Detachment, SyncStandbys
 from agent.rules.upstream import Upstream
 from agent.system.waiting import Notifier
@@ -31,3 +32,5 @@ class Directions:
         """By the `Ledger` of votes."""
         self.sync_standbys = Published(SyncStandbys(synchronous_replicas, (), synchronous_replicas), changed)
         """By `SynchronousReplicas`."""
+        self.logical_slots = Published(SlotDirections(), changed)
+        """By `LogicalSlots`."""

@@ -272,7 +272,7 @@ class ServerConfig(Protocol):
         self,
         user: UserConfig,
         replication: ReplicationSettings,
-        archive_parameters: Mapping[str, str],
+        more_parameters: Mapping[str, str],
         reload_later: Callable[[], object] | None = None,
     ) -> bool:
         """Whether a running server must reload. With `reload_later`, a slow part is finished in the background."""
@@ -334,6 +334,18 @@ class Database(Protocol):
     async def drop_slot(self, name: str) -> None: ...
 
     async def advance_slot(self, name: str, position: int) -> None: ...
+
+    async def sync_slots(self) -> None:
+        """Has a standby copy its primary's failover slots now. The copying may end after the call."""
+
+    async def interrupt_slot_sync(self) -> None: ...
+
+    async def hold_reservation(self, logical_slot: str) -> None:
+        """Keeps the WAL and the catalog rows that this slot needs, even once it is dropped."""
+
+    def release_reservations(self) -> None: ...
+
+    async def log_running_transactions(self) -> None: ...
 
     async def roles_version(self) -> object:
         """Changes whenever someone alters or drops one of the agent's roles."""

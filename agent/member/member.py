@@ -19,6 +19,7 @@ from agent.rules.control import StartDecision
 from agent.rules.data import wal_still_lost
 from agent.rules.divergence import history_of
 from agent.rules.intent import Intent
+from agent.rules.logical_slots import SlotDirections
 from agent.rules.phase import describe_loss, why_waiting
 from agent.rules.replication import Detachment, SyncStandbys
 from agent.rules.timings import LeaseTimings
@@ -97,6 +98,10 @@ class Member:
     @property
     def sync_standbys(self) -> SyncStandbys:
         return self.directions.sync_standbys.value
+
+    @property
+    def slot_directions(self) -> SlotDirections:
+        return self.directions.logical_slots.value
 
     @property
     def is_leading(self) -> bool:

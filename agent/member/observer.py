@@ -235,4 +235,5 @@ def _noteworthy(sample: Sample | None) -> object:
         sample.timeline,
         len(sample.senders),
         sample.configured_at,
+        sample.logical_slot_states,
     )

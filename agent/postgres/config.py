@@ -20,8 +20,10 @@ from agent.postgres.config_warnings import access_warnings, settings_warnings
 from agent.postgres.control_file import SHARED_LIMITS
 from agent.postgres.data_directory import major_version
 from agent.postgres.layout import Layout
+from agent.postgres.logical_slots import has_logical_slots
 from agent.postgres.programs import SUPPORTED_MAJORS
 from agent.postgres.server_log import LINE_PREFIX
+from agent.settings.logical_slots import logical_slot_parameters
 from agent.settings.model import Settings
 from agent.settings.parameters import OWNED_PARAMETERS, OWNED_WITH_TLS, enforced_parameters
 from agent.system.files import write_if_changed
@@ -92,7 +94,11 @@ class Configuration:
                 *access_warnings(layout.pgdata, hba_file, rules, inherits_rule),
                 *settings_warnings(self._settings, self._own_file(layout.pgdata), written),
             ]
-        permanently_owned = owned.keys() & {*OWNED_PARAMETERS, *OWNED_WITH_TLS}
+        permanently_owned = owned.keys() & {
+            *OWNED_PARAMETERS,
+            *OWNED_WITH_TLS,
+            *logical_slot_parameters(self._settings),
+        }
         return self._auto_conf.comment_out_overrides(
             permanently_owned, owned.keys() & _OUTRANK_ALTER_SYSTEM, reload
         ) or any(changed)
@@ -133,6 +139,12 @@ class Configuration:
         if self._settings.replication_password or self._settings.replication_password_file:
             # A rewind reads back to the last checkpoint before the fork, which no slot protects.
             defaults["wal_keep_size"] = f"{min(megabytes // 16, 512)}MB"
+        if self._settings.keeps_logical_slots:
+            # A new slot begins at the oldest xmin that a replica has reported, and cannot be copied until it moves on.
+            defaults["wal_receiver_status_interval"] = "1s"
+        elif has_logical_slots(self._layout.pgdata):
+            # Otherwise PostgreSQL would refuse to start once PGPOD_LOGICAL_SLOTS is turned off.
+            defaults["wal_level"] = "logical"
         return defaults | ({"archive_timeout": "5min"} if self._settings.archives else {})
 
     def _owned(self, pgdata: Path, directory: Path, for_role: Mapping[str, str]) -> dict[str, str]:
@@ -150,6 +162,7 @@ class Configuration:
             "port": str(settings.pgport),
             "unix_socket_directories": ",".join(quote_name(str(path)) for path in sockets),
         } | ({"archive_library": ""} if "archive_command" in for_role else {})
+        computed |= logical_slot_parameters(settings)
         return enforced_parameters(computed | dict(for_role), major_version(pgdata) or SUPPORTED_MAJORS[-1])
 
     def _can_create_socket_in(self, directory: Path) -> bool:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agent.postgres.connecting import WAL_SENDER_APPLICATION
+from agent.postgres.logical_slots import parse_logical_slots
 from agent.postgres.session import SqlError, SqlSession, SqlTimeout
 from agent.system import clock
+from agent.wire.logical import LogicalSlot
 from agent.wire.lsn import parse_lsn
 
 # Callers wait this long, so that a status takes under a second. The query itself may run for longer, so that a short
@@ -38,8 +40,9 @@ select json_build_array(
       'database', coalesce((select datname from pg_database where oid = datoid), ''),
       'xmin', coalesce(xmin::text, ''), 'catalogXmin', coalesce(catalog_xmin::text, ''),
       'restartLsn', coalesce(restart_lsn::text, ''), 'walStatus', coalesce(wal_status, ''),
-      'safeWalSize', safe_wal_size, 'active', active))
-    from pg_get_replication_slots()),
+      'safeWalSize', safe_wal_size, 'active', active,
+      'logical', case when slot_type = 'logical' then to_json(slot) end))
+    from pg_get_replication_slots() slot),
   pg_conf_load_time(),
   current_setting('synchronous_standby_names'),
   in_recovery and current_setting('recovery_min_apply_delay') <> '0',
@@ -51,7 +54,8 @@ select json_build_array(
       select pg_get_userbyid(usesysid) as usename, application_name, backend_start, phase, backup_total,
         backup_streamed, pg_size_pretty(backup_total) as backup_total_pretty,
         pg_size_pretty(backup_streamed) as backup_streamed_pretty, tablespaces_total, tablespaces_streamed
-      from pg_stat_progress_basebackup progress, pg_stat_get_activity(progress.pid)) backup) end
+      from pg_stat_progress_basebackup progress, pg_stat_get_activity(progress.pid)) backup) end,
+  current_setting('sync_replication_slots', true) = 'on'
 ) as sample from pg_is_in_recovery() in_recovery
 """
 
@@ -83,6 +87,14 @@ class Sample:
     """Clients hold every connection slot, so the sample was taken over a replication connection."""
     parameters_hash: str = ""
     base_backups: list[dict[str, Any]] = field(default_factory=list)
+    logical_slots: tuple[LogicalSlot, ...] = ()
+    copies_logical_slots: bool = False
+    """`sync_replication_slots` is on."""
+
+    @property
+    def logical_slot_states(self) -> tuple[object, ...]:
+        """What changes when a slot comes, goes or becomes usable, but not when it moves."""
+        return tuple((slot.name, slot.is_failover, slot.is_synced, slot.is_usable) for slot in self.logical_slots)
 
     @property
     def flushed_by_replicas(self) -> dict[str, int]:
@@ -97,7 +109,9 @@ class Sample:
     @classmethod
     def parse(cls, taken_at: float, values: list[Any], *, is_out_of_connections: bool = False) -> "Sample":
         in_recovery, position, replayed, wal_file, is_paused, receiver, senders, slots, configured_at = values[:9]
-        synchronous_standby_names, has_apply_delay, is_delaying, parameters_hash, base_backups = values[9:]
+        synchronous_standby_names, has_apply_delay, is_delaying, parameters_hash, base_backups, copies_slots = values[
+            9:
+        ]
         timeline, sender_position, silence = receiver or (int(wal_file[:8], 16) if wal_file else 0, None, None)
         replayed = parse_lsn(replayed or "0/0")
         return cls(
@@ -120,6 +134,8 @@ class Sample:
             is_out_of_connections,
             parameters_hash or "",
             base_backups or [],
+            parse_logical_slots(slot["logical"] for slot in slots or () if slot["logical"]),
+            bool(copies_slots),
         )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from agent.rules.control import ControlView, Wait
 from agent.rules.divergence import in_same_cluster
 from agent.rules.intent import Handover, Intent
+from agent.rules.logical_slots import missing_slots
 from agent.rules.successor import choose, why_unfit
 from agent.wire.errors import Code, Refusal
 from agent.wire.peer import Report, TakeOverRequest
@@ -28,7 +29,7 @@ def ranked_candidates(
     staying = [other for other in in_same_cluster(me, answers) if not control.is_leaving(other.name)]
     # One that does not stream may only be reconnecting. The catch-up tells, before writes are stopped.
     if ranked := sorted(choose(staying), key=lambda other: not other.is_streaming):
-        return ranked
+        return sorted(ranked, key=lambda other: len(missing_slots(me.logical_slots, other)))
     whys = [f"{r.name}: {why_not_candidate(me, r, control) or 'PGPOD_CANDIDATE is false'}" for r in answers]
     found = "; ".join([*whys, *why_unreachable]) or "there is no other member"
     raise Refusal(Code.NO_CANDIDATE, f"no replica can take over ({found}); bring one back first")

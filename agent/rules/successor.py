@@ -8,6 +8,7 @@ from agent.rules.control import ControlView
 from agent.rules.divergence import clashes, fork_passed, history_of, in_same_cluster, shared_end
 from agent.rules.intent import Intent
 from agent.rules.lease import LeaseRecord, identity_of, name_of
+from agent.rules.logical_slots import failover_slots
 from agent.rules.startup import describe_unreachable, unheard_claimants
 from agent.rules.wal import end_of, unheard_replicas
 from agent.rules.witness import is_final_report
@@ -45,9 +46,11 @@ def choose(reports: Iterable[Report], eligible: Iterable[str] | None = None) -> 
 
 
 def by_priority(ranked: Sequence[Report]) -> list[Report]:
-    """Priority decides among those close to the first. Whichever wins fetches the rest, so they are equally safe."""
+    """Among those close to the first, logical slots decide, and then priority. Whichever wins fetches the rest of the
+    WAL, so they are equally safe."""
     close = [r for r in ranked if r.timeline == ranked[0].timeline and ranked[0].replayed - r.replayed <= _CLOSE_BYTES]
-    return sorted(close, key=lambda report: -report.priority) + [report for report in ranked if report not in close]
+    close.sort(key=lambda report: (-len(failover_slots(report.logical_slots)), -report.priority))
+    return close + [report for report in ranked if report not in close]
 
 
 def next_timeline(me: Report, others: Iterable[Report], reserved_in_lease: int = 0) -> int:

@@ -225,6 +225,8 @@ class Settings(BaseModel):
     """`preferred`: commits wait for fewer replicas while some are away. Changes live."""
     priority: int = Field(0, ge=-1000, le=1000)
     """Among equally safe successors, the highest becomes the primary. Changes live."""
+    logical_slots: Annotated[Literal["off", "failover"], _lower] = "off"
+    """`failover`, from PostgreSQL 17: [logical slots](logical-slots.md) with that option survive changes of role."""
     ready_max_lag: Size | None = None
     """A replica further behind is not ready."""
     handover: bool | None = None
@@ -304,6 +306,10 @@ class Settings(BaseModel):
     @property
     def has_poolers(self) -> bool:
         return bool(self.pooler_password or self.pooler_password_file)
+
+    @property
+    def keeps_logical_slots(self) -> bool:
+        return self.logical_slots == "failover"
 
     @property
     def archives(self) -> bool:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from agent.settings.declared import check_no_membership_cycle
+from agent.settings.logical_slots import check_logical_slot_parameters
 from agent.settings.model import SECRETS, Settings, variable_name
 from agent.settings.parameters import OWNED_WITH_TLS
 from agent.settings.secrets import Secrets
@@ -37,6 +38,7 @@ def check_together(settings: Settings) -> None:
     _check_wal_dir(settings, settings.pgdata)
     _check_ports(settings)
     _check_declared(settings)
+    check_logical_slot_parameters(settings)
     if settings.app_user == settings.postgres_user:
         raise ConfigError(f"PGPOD_APP_USER is {settings.app_user!r}, the superuser; choose another name")
     if settings.app_user and (settings.app_db or settings.app_user) in ("postgres", "template0", "template1"):

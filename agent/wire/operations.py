@@ -87,4 +87,4 @@ class Operation(Model):
     result: dict[str, Any] | None = None
     """What came of it, such as the new `primary`, or a reload's `applied` and `pendingRestart`."""
     warnings: list[StatusWarning] = Field(default_factory=list)
-    """The warnings that the member had after the operation, and not before it."""
+    """The warnings that the member had after the operation and not before it, and those that it caused elsewhere."""

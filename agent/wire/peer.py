@@ -5,6 +5,7 @@ from enum import StrEnum
 from pydantic import Field, field_validator
 
 from agent.wire.base import Model
+from agent.wire.logical import LogicalSlot
 from agent.wire.operations import Address
 from agent.wire.status import Phase, Role
 
@@ -118,6 +119,9 @@ class Report(Model):
     """Of a primary that is stopping: the only members that it tells that its position is final."""
     last_primary: LastPrimary | None = None
     """What this run of the agent has heard of the last primary."""
+    logical_slots: tuple[LogicalSlot, ...] | None = None
+    """None while its server does not answer."""
+    copies_logical_slots: bool = False
 
     @field_validator("phase", mode="before")
     @classmethod

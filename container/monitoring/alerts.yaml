@@ -73,6 +73,19 @@ groups:
         annotations:
           summary: "The idle slot {{ $labels.slot }} on {{ $labels.instance }} keeps over 1 GiB of WAL."
           runbook: docs/runbook.md#pgpodslotretainswal
+      - alert: PgpodLogicalSlotAtRisk
+        expr: pgpod_warnings{code="logical_slot_at_risk"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A logical slot on {{ $labels.instance }} may not survive a change of primary."
+          runbook: docs/runbook.md#pgpodlogicalslotatrisk
+      - alert: PgpodLogicalSlotLost
+        expr: pgpod_warnings{code="logical_slot_lost"} > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A logical slot is lost on {{ $labels.instance }}, and its consumer misses changes."
+          runbook: docs/runbook.md#pgpodlogicalslotlost
       - alert: PgpodLeaseRenewalsFailing
         expr: increase(pgpod_lease_renewal_failures_total[2m]) > 0
         for: 3m

@@ -143,6 +143,32 @@ tests:
             exp_annotations:
               summary: The idle slot cdc on bad-0 keeps over 1 GiB of WAL.
               runbook: docs/runbook.md#pgpodslotretainswal
+  - name: PgpodLogicalSlotAtRisk
+    interval: 1m
+    input_series:
+      - {series: 'pgpod_warnings{namespace="db", pgpod_cluster="bad", instance="bad-0", code="logical_slot_at_risk"}', values: 1x20}
+      - {series: 'pgpod_warnings{namespace="db", pgpod_cluster="good", instance="good-0", code="logical_slot_at_risk"}', values: 0x10 1x10}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: PgpodLogicalSlotAtRisk
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, pgpod_cluster: bad, instance: bad-0, code: logical_slot_at_risk}
+            exp_annotations:
+              summary: A logical slot on bad-0 may not survive a change of primary.
+              runbook: docs/runbook.md#pgpodlogicalslotatrisk
+  - name: PgpodLogicalSlotLost
+    interval: 1m
+    input_series:
+      - {series: 'pgpod_warnings{namespace="db", pgpod_cluster="bad", instance="bad-0", code="logical_slot_lost"}', values: 1x20}
+      - {series: 'pgpod_warnings{namespace="db", pgpod_cluster="good", instance="good-0", code="logical_slot_lost"}', values: 0x20}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: PgpodLogicalSlotLost
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: db, pgpod_cluster: bad, instance: bad-0, code: logical_slot_lost}
+            exp_annotations:
+              summary: A logical slot is lost on bad-0, and its consumer misses changes.
+              runbook: docs/runbook.md#pgpodlogicalslotlost
   - name: PgpodLeaseRenewalsFailing
     interval: 1m
     input_series:

@@ -1,9 +1,16 @@
 """Members' reports, for the rules that are tested without a database."""
 
+from agent.wire.logical import LogicalSlot
 from agent.wire.peer import DataState, Report
 from agent.wire.status import Phase, Role
 
 ON_TIMELINE_2 = {"timeline": 2, "forks": ((1, 100),)}
+
+
+def logical_slot(name, **changes):
+    return LogicalSlot(
+        name=name, **{"is_failover": True, "restart": 10, "confirmed": 20, "catalog_xmin": 700} | changes
+    )
 
 
 def replica(name, position=100, **changes):

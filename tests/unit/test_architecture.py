@@ -18,6 +18,7 @@ PUBLISHERS = {
     "start_decision": "agent/cluster/controller.py",
     "upstream": "agent/cluster/replication/upstream.py",
     "detachment": "agent/cluster/ledger.py",
+    "logical_slots": "agent/cluster/replication/logical_slots.py",
     "sync_standbys": "agent/cluster/replication/synchronous.py",
 }
 

@@ -133,6 +133,7 @@ class Commands:
             if operation.error:
                 raise OperationalError(operation.error.message)
             if operation.state is State.SUCCEEDED:
+                run.warn_on_success(operation.warnings)
                 return operation.result
 
     async def _reload(self, _request: Request, run: OperationRun) -> Result:

@@ -1,7 +1,7 @@
 """Runs what callers ask for, apart from the call itself, and remembers how it went."""
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -49,6 +49,7 @@ class OperationRun:
         self._on_accept = on_accept
         self._steps = list(entry.operation.steps)
         self._open_step: tuple[str, float] | None = None
+        self._warnings_on_success: list[StatusWarning] = []
         self.keys = list(entry.keys)
         self.signature = entry.signature
         self.is_refusal = entry.is_refusal
@@ -85,6 +86,10 @@ class OperationRun:
             self._steps = self._steps_so_far()[-_STEPS_KEPT:]
             self._open_step = name, clock.now()
 
+    def warn_on_success(self, warnings: Iterable[StatusWarning]) -> None:
+        """Of what the operation causes on other members. A later call replaces an earlier one's."""
+        self._warnings_on_success = list(warnings)
+
     def adopt_steps(self, steps: list[TimedStep]) -> None:
         """Those of the member that does the work for this one."""
         self._steps, self._open_step = steps, None
@@ -100,6 +105,8 @@ class OperationRun:
     ) -> None:
         self.is_refusal = is_refusal
         self.adopt_steps(self._steps_so_far())
+        if not error:
+            warnings = [*self._warnings_on_success, *(new for new in warnings if new not in self._warnings_on_success)]
         state = State.FAILED if error else State.SUCCEEDED
         outcome = {"state": state, "result": result, "error": error, "warnings": list(warnings)}
         self._operation = self._operation.model_copy(update=outcome)

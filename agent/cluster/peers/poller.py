@@ -41,6 +41,7 @@ class PeerPoller:
             observer.is_primary,
             observer.system_id,
             member.shutdown.has_begun,
+            observer.sample.logical_slot_states if observer.sample else (),
         )
         # A handover has its own calls, and every other would lengthen the gap in writes.
         is_opening = intent.wants_writes and member.postmaster.is_alive and not observer.is_primary

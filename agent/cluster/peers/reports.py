@@ -114,6 +114,8 @@ class ReportBuilder:
             synchronous_mode=member.live.current.synchronous_mode,
             final_for=self._final_for,
             last_primary=self._last_primary,
+            logical_slots=member.slot_directions.mark_stale(sample.logical_slots) if sample else None,
+            copies_logical_slots=sample.copies_logical_slots if sample else False,
         )
 
     def _wal_digest(self, sample: Sample | None) -> tuple[int, int, str] | None:

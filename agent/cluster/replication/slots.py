@@ -50,7 +50,8 @@ class Slots:
         database = self._member.database
         for name, slot in list(ours.items()):
             # On a former primary, a slot's xmin would hold back vacuum for ever.
-            is_unusable = slot["walStatus"] == "lost" or not slot["restartLsn"] or (slot["xmin"] and not is_primary)
+            holds_back_vacuum = (slot["xmin"] or slot["catalogXmin"]) and not is_primary
+            is_unusable = slot["walStatus"] == "lost" or not slot["restartLsn"] or holds_back_vacuum
             if not slot["active"] and (name not in wanted or is_unusable):
                 log.info("dropping the replication slot %s", name)
                 await database.drop_slot(name)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from agent.member.member import Member
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
-from agent.rules.replication import ReplicationSettings, replication_settings
+from agent.rules.replication import ReplicationSettings, replication_settings, slot_name
+from agent.settings.logical_slots import AWAITED_SLOTS
 from agent.system import clock
 from agent.system.waiting import Notifier
 
@@ -42,7 +43,8 @@ class ConfigManager:
             is_candidate=member.settings.candidate,
             has_new_primary=clock.now() < self.retries_quickly_until,
         )
-        return replication, member.archive.parameters()
+        awaited = ",".join(map(slot_name, member.slot_directions.awaited))
+        return replication, member.archive.parameters() | ({AWAITED_SLOTS: awaited} if awaited else {})
 
     def write(self, reload_later: Callable[[], object] | None = None) -> bool:
         """Whether the files changed."""
