@@ -317,6 +317,10 @@ class Archive:
             with suppress(OperationalError):
                 await stored_state.flush(1)
 
+    @property
+    def last_archived_wal(self) -> str | None:
+        return self._push_stats.last_archived[0] if self._push_stats.last_archived else None
+
     def status(self) -> ArchiveStatus:
         """Reads only memory and local files."""
         return self._status_builder.status()

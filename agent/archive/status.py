@@ -23,6 +23,7 @@ from agent.wire.warnings import StatusWarning, WarningCode
 STALL_SECONDS = 60
 # A status is cached for 50 times the CPU time that it took, so frequent requests with a long backlog stay cheap.
 _REUSE_FACTOR = 50
+_WARNINGS_SECONDS = 20
 
 
 class ArchiveStatusBuilder:
@@ -47,6 +48,7 @@ class ArchiveStatusBuilder:
         self._view = view
         self._pending = PendingWal()
         self._status: ArchiveStatus | None = None
+        self._warnings: list[StatusWarning] = []
         self._good_until = 0.0
 
     @property
@@ -80,8 +82,13 @@ class ArchiveStatusBuilder:
             )
         return self._ownership.problem
 
-    def warnings(self) -> Iterator[StatusWarning]:
-        """Uses what the last status found, so that it does no I/O."""
+    def warnings(self) -> list[StatusWarning]:
+        """Those of the last status, unless that is old."""
+        if self._status is None or time.monotonic() > self._good_until + _WARNINGS_SECONDS:
+            self.status()
+        return self._warnings
+
+    def _find_warnings(self) -> Iterator[StatusWarning]:
         catalog, pending = self._catalog, self._pending
         if problem := self._ownership_problem():
             yield StatusWarning(code=WarningCode.ARCHIVE_NOT_OWNED, message=problem)
@@ -103,7 +110,7 @@ class ArchiveStatusBuilder:
     def status(self) -> ArchiveStatus:
         started, used = time.monotonic(), time.thread_time()
         if self._status is None or started >= self._good_until:
-            self._status = self._read_status()
+            self._status, self._warnings = self._read_status(), list(self._find_warnings())
             self._good_until = started + min(_REUSE_FACTOR * (time.thread_time() - used), 2)
         return self._status
 

@@ -11,11 +11,13 @@ from agent.member.member import Member
 from agent.postgres import foreign_files, locations, tablespaces
 from agent.postgres.layout import Layout
 from agent.rules.replication import SLOT_PREFIX
+from agent.system import clock
 from agent.system.waiting import PeriodicTask
 from agent.wire.status import Role
 from agent.wire.warnings import StatusWarning, WarningCode
 
 _INTERVAL_SECONDS = 10
+_FULL_LOOK_SECONDS = 300
 # DROP TABLESPACE removes the directory a moment before the link.
 _SECOND_LOOK_SECONDS = 1
 _UNDECIDED_SUBSCRIPTIONS = """
@@ -31,6 +33,8 @@ class Inspection:
         self._unreadable: list[Path] = []
         self._lost_tablespace: str | None = None
         self._subscriptions: list[str] = []
+        self._generation_without_subscriptions: int | None = None
+        self._looked_at: object = None
         self.task = PeriodicTask("inspecting the data directory", self._inspect, _INTERVAL_SECONDS)
         member.changed.on_difference(lambda: member.observer.sample is not None, self.task.wake)
         member.warnings.add_source(lambda: member.host.config.warnings)
@@ -38,15 +42,27 @@ class Inspection:
 
     async def _inspect(self) -> None:
         # With the server down, a step may be moving or rewinding what this would write into.
-        if self._member.postmaster.is_ready:
+        if self._member.postmaster.is_ready and await asyncio.to_thread(self._is_worth_a_look):
             await self._look_at_tablespaces()
-        if self._member.postmaster.is_ready:
-            await asyncio.to_thread(self._look_at_disk)
-        if self._member.observer.sample:
+            if self._member.postmaster.is_ready:
+                await asyncio.to_thread(self._look_at_disk)
+        observer = self._member.observer
+        if observer.sample and observer.data_generation != self._generation_without_subscriptions:
             await self._look_at_subscriptions()
 
+    def _is_worth_a_look(self) -> bool:
+        """Most servers have no tablespace, and nothing new at the top of PGDATA. Those get a look now and then."""
+        pgdata = self._layout.pgdata
+        if locations.tablespace_links(pgdata) or self._lost_tablespace or self._unreadable:
+            return True
+        state = pgdata.stat().st_mtime_ns, clock.now() // _FULL_LOOK_SECONDS
+        before, self._looked_at = self._looked_at, state
+        return state != before
+
     async def _look_at_subscriptions(self) -> None:
-        if oids := await asyncio.to_thread(disabled_by_restore, self._layout):
+        oids = await asyncio.to_thread(disabled_by_restore, self._layout)
+        self._generation_without_subscriptions = None if oids else self._member.observer.data_generation
+        if oids:
             self._subscriptions = [
                 row["subname"] for row in await self._database.session.query(_UNDECIDED_SUBSCRIPTIONS, [oids])
             ]

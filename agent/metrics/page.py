@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 PREFIX = "pgpod_"
 Kind = Literal["gauge", "counter", "histogram", "unknown"]
+_Sample = tuple[str, dict[str, str], float]
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Histogram:
 
 class Page:
     def __init__(self) -> None:
-        self._samples: dict[Family, list[tuple[str, dict[str, str], float]]] = {}
+        self._samples: dict[Family, list[_Sample]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self._samples.values()))
@@ -72,14 +73,36 @@ class Page:
         for family, samples in other._samples.items():
             self._samples.setdefault(family, []).extend(samples)
 
+    def render(self, earlier: "RenderedFamilies | None" = None) -> bytes:
+        """Most families are as in the last scrape, so `earlier` keeps their text. It is brought up to date."""
+        if earlier is None:
+            return b"".join(_FamilyPage(*each).render() for each in self._samples.items())
+        for family in earlier.keys() - self._samples.keys():
+            del earlier[family]
+        for family, samples in self._samples.items():
+            if family not in earlier or earlier[family][0] != samples:
+                earlier[family] = samples, _FamilyPage(family, samples).render()
+        return b"".join(earlier[family][1] for family in self._samples)
+
+
+RenderedFamilies = dict[Family, tuple[list[_Sample], bytes]]
+
+
+@dataclass
+class _FamilyPage:
+    """One family, as a collector of prometheus_client's."""
+
+    family: Family
+    samples: list[_Sample]
+
     def collect(self) -> Iterator["Metric"]:
         from prometheus_client.core import Metric, Sample
 
-        for family, samples in self._samples.items():
-            name = family.name.removesuffix("_total") if family.kind == "counter" else family.name
-            metric = Metric(name, family.help, family.kind)
-            metric.samples = [Sample(*sample) for sample in samples]
-            yield metric
+        family = self.family
+        name = family.name.removesuffix("_total") if family.kind == "counter" else family.name
+        metric = Metric(name, family.help, family.kind)
+        metric.samples = [Sample(*sample) for sample in self.samples]
+        yield metric
 
     def render(self) -> bytes:
         # Imported at the first scrape, so that it does not delay the agent's start.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from agent.archive.service import Archive
 from agent.metrics import catalog
 from agent.metrics.figures import AgentFigures
-from agent.metrics.page import Histogram, Page
+from agent.metrics.page import Histogram, Page, RenderedFamilies
 from agent.metrics.readings import READINGS, ScrapeSnapshot
 from agent.metrics.statistics import QUICK_VIEWS, SIZE_VIEWS, Statement
 from agent.postgres.config import MONITOR_ROLE
@@ -64,6 +64,7 @@ class Metrics:
         # These counters start at zero, since Prometheus' increase() ignores the first sample of a series.
         for kind in _AUTOMATIC_OPERATIONS:
             self._expect_operation(kind)
+        self._rendered: RenderedFamilies = {}
         self._background = TaskOwner()
         self._scrape: asyncio.Task[bytes] | None = None
 
@@ -135,7 +136,9 @@ class Metrics:
         for reading in READINGS:
             reading.add_to(page, snapshot)
         self._add_observations(page)
-        return page.render() if len(page) < _SAMPLES_ON_THE_LOOP else await asyncio.to_thread(page.render)
+        if len(page) < _SAMPLES_ON_THE_LOOP:
+            return page.render(self._rendered)
+        return await asyncio.to_thread(page.render)
 
     async def _collect(self, name: str, statement: Statement, page: Page) -> SqlError | None:
         error = await self._read_into(page, statement)

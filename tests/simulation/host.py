@@ -308,7 +308,7 @@ class FakeWatchdog:
 
 
 class NoArchive:
-    progress = None
+    progress = last_archived_wal = None
     _STATUS = ArchiveStatus(state=ArchiveState.DISABLED)
 
     def __init__(self):

@@ -94,7 +94,8 @@ class PeerRegistry:
                 message=f"the agent at {self._namesake[0]} is also named {self._member.settings.name}; "
                 "stop one of the two, or give it its own PGPOD_NAME and an empty volume",
             )
-        for report in self.live_reports():
+        has_any = any(peer.report and peer.report.is_diverged for peer in self._peers.values())
+        for report in self.live_reports() if has_any else ():
             if report.is_diverged:
                 yield StatusWarning(
                     code=WarningCode.REPLICA_DIVERGED,

@@ -88,7 +88,7 @@ class ReportBuilder:
                 if slot["slotName"].startswith(SLOT_PREFIX) and slot["restartLsn"]
             },
             members=self._known.members,
-            last_archived=member.archive.status().last_archived_wal if observer.is_primary else None,
+            last_archived=member.archive.last_archived_wal if observer.is_primary else None,
             lock_id=member.host.state.lock_id,
             supports=self._ledger.last_promised_to or self._streams_from(sample),
             wal_end=observer.wal_end_position,
@@ -147,7 +147,7 @@ class ReportBuilder:
     def data_state(self) -> DataState:
         member = self._member
         intent = member.intent
-        if intent.is_rewinding or intent.reinit or member.data.is_moving():
+        if intent.is_rewinding or intent.reinit or (not member.postmaster.is_ready and member.data.is_moving()):
             return DataState.UNUSABLE
         if not member.postmaster.process and member.data.is_prepared():
             return DataState.UNUSABLE

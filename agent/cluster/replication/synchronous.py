@@ -16,8 +16,9 @@ from agent.wire.warnings import StatusWarning, WarningCode
 
 
 def differing_settings(own: dict[str, str], others: Iterable[Report]) -> Iterator[StatusWarning]:
-    candidates = sorted((other for other in others if other.is_candidate), key=lambda other: other.name)
-    for name, value in own.items():
+    unlike = [other for other in others if other.is_candidate and other.safety_settings != own]
+    candidates = sorted(unlike, key=lambda other: other.name)
+    for name, value in own.items() if candidates else ():
         theirs = ((other.name, other.safety_settings.get(name, value)) for other in candidates)
         if differing := [f"{their} on {member}" for member, their in theirs if their != value]:
             yield StatusWarning(
