@@ -26,8 +26,9 @@ help:
 run: runtime ## One instance on loopback, with an archive; DATA=DIRECTORY chooses where it is kept
 	@exec $(BIN)/python -m scripts.run $(if $(DATA),"$(DATA)")
 
-demo: runtime ## Three members on loopback
-	@bindir=$$($(BIN)/python -m scripts.programs postgres) && PGPOD_BINDIR=$$bindir exec $(BIN)/pgpod demo
+demo: runtime ## Three members and a pooler on loopback
+	@pgbouncer=$$($(BIN)/python -m scripts.programs pgbouncer) && PATH=$$PATH:$$pgbouncer; \
+		bindir=$$($(BIN)/python -m scripts.programs postgres) && PGPOD_BINDIR=$$bindir exec $(BIN)/pgpod demo
 
 test: tools ## The default tests
 	$(BIN)/python -m scripts.programs for-tests

@@ -178,3 +178,17 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has had the warning {{ $labels.code }} for an hour."
           runbook: docs/runbook.md#pgpodwarning
+      - alert: PgpodPoolerUnwell
+        expr: pgpod_pooler_ready == 0 or pgpod_pooler_lookup_success == 0 or pgpod_pooler_settings_valid == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The pooler {{ $labels.instance }} is not ready, cannot log clients in, or refused its settings."
+          runbook: docs/runbook.md#pgpodpoolerunwell
+      - alert: PgpodPoolerClientsWaiting
+        expr: pgpod_pooler_longest_wait_seconds > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Clients of {{ $labels.database }} queue at the pooler {{ $labels.instance }}."
+          runbook: docs/runbook.md#pgpodpoolerclientswaiting

@@ -348,3 +348,30 @@ tests:
             exp_annotations:
               summary: bad-0 has had the warning settings_differ for an hour.
               runbook: docs/runbook.md#pgpodwarning
+  - name: PgpodPoolerUnwell
+    interval: 1m
+    input_series:
+      - {series: 'pgpod_pooler_ready{namespace="db", pgpod_cluster="bad", instance="bad-0"}', values: 0x10}
+      - {series: 'pgpod_pooler_lookup_success{namespace="db", pgpod_cluster="bad", instance="bad-0"}', values: 0x10}
+      - {series: 'pgpod_pooler_ready{namespace="db", pgpod_cluster="good", instance="good-0"}', values: 1x8 0x1}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: PgpodPoolerUnwell
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, pgpod_cluster: bad, instance: bad-0}
+            exp_annotations:
+              summary: The pooler bad-0 is not ready, cannot log clients in, or refused its settings.
+              runbook: docs/runbook.md#pgpodpoolerunwell
+  - name: PgpodPoolerClientsWaiting
+    interval: 1m
+    input_series:
+      - {series: 'pgpod_pooler_longest_wait_seconds{namespace="db", instance="bad-0", database="app"}', values: 4x10}
+      - {series: 'pgpod_pooler_longest_wait_seconds{namespace="db", instance="good-0", database="app"}', values: 0x9 3}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: PgpodPoolerClientsWaiting
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, instance: bad-0, database: app}
+            exp_annotations:
+              summary: Clients of app queue at the pooler bad-0.
+              runbook: docs/runbook.md#pgpodpoolerclientswaiting

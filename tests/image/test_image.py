@@ -187,3 +187,17 @@ def _options(service):
         *(f"--volume={volume['target']}" for volume in service["volumes"]),
         *(f"--env={name}={value}" for name, value in service["environment"].items()),
     ]
+
+
+def test_a_pooler_under_any_uid_on_a_read_only_root_holds_its_clients_through_a_restart(image, start):
+    password = "--env=PGPOD_POOLER_PASSWORD=for-the-pooler"
+    own = ("--env=PGPOD_APP_USER=app", "--env=PGPOD_APP_PASSWORD=for-the-app", "--env=PGPOD_ADDRESS=127.0.0.1")
+    member = start(ALONE, password, *own, image).wait_until_healthy()
+    beside = (f"--network=container:{member.name}", f"--user={STRANGER}:0", "--env=PGPOD_PEERS=127.0.0.1")
+    ports = ("--env=PGPORT=6432", "--env=PGPOD_LISTEN=:8001")
+    pooler = start(*beside, *LOCKED_DOWN, password, *ports, image, "pooler").wait_until_healthy()
+
+    assert pooler.run("cat", "/proc/1/cmdline").stdout.split("\0")[1:3] == ["/usr/local/bin/pgpod", "pooler"]
+    assert "drain poolers" in member.run("pgpod", "restart", "--json").stdout
+    assert pooler.sql("select current_user", "postgresql://app:for-the-app@127.0.0.1:6432/app") == "app"
+    assert pooler.stop() == 0

@@ -9,6 +9,7 @@ import pytest
 from agent.cli.main import pgpod
 from agent.metrics.catalog import built_in_families
 from agent.metrics.queries import check_queries
+from agent.pooler.metrics import POOLER_FAMILIES
 from agent.settings.load import SettingsSource
 from agent.wire.errors import Code
 from agent.wire.status import Phase
@@ -31,7 +32,7 @@ def test_every_error_code_phase_and_warning_is_explained():
 def test_the_metrics_that_a_page_names_exist(page):
     others = {"pgpod_cluster", "pgpod_monitor", "pgpod_orders_waiting"}
     named = set(re.findall(r"`(pgpod_\w+)", (DOCS / page).read_text())) - others
-    assert named <= {family.name for family in built_in_families()}
+    assert named <= {family.name for family in (*built_in_families(), *POOLER_FAMILIES)}
 
 
 def test_the_examples_of_files_load(tmp_path):

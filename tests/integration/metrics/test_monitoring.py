@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from agent.metrics.catalog import built_in_families
+from agent.pooler.metrics import POOLER_FAMILIES
 from tests.harness.daemon import Daemon
 from tests.harness.manual import DOCS
 from tests.harness.outside import request
@@ -34,7 +35,7 @@ def test_each_alert_has_a_passing_case_and_a_runbook_entry():
 
 def test_alerts_and_panels_use_only_metrics_that_exist():
     used = set(re.findall(r"pgpod_\w+", " ".join(PANEL_QUERIES + [rule["expr"] for rule in RULES])))
-    assert used - {family.name for family in built_in_families()} == {"pgpod_cluster"}
+    assert used - {family.name for family in (*built_in_families(), *POOLER_FAMILIES)} == {"pgpod_cluster"}
 
 
 def test_the_podmonitor_finds_the_shipped_pods():
