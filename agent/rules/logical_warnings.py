@@ -58,7 +58,7 @@ def _risk(slot: LogicalSlot, candidates: Sequence[Report], unawaited: Collection
             f"is read without waiting for {' and '.join(sorted(unawaited))}, so a failover to a replica that is away "
             "could leave its consumer ahead, to miss changes; bring that replica back, or forget it"
         )
-    return None
+    return None if candidates else "is not known to have a copy, since no candidate answers; bring one back, or add one"
 
 
 def stale_copy(slot: LogicalSlot, member: str, *, blocks_copying: bool = False) -> StatusWarning:

@@ -67,7 +67,7 @@ class Receiver:
         self._file.touch()
         program = Path(members[0].env["PGPOD_BINDIR"], "pg_recvlogical")
         argv = [program, "-d", to_primary(members), "-S", slot, "--start", "-F", "1", "-s", "1", "-f", self._file]
-        process = subprocess.Popen(argv, stderr=subprocess.DEVNULL)
+        self.process = process = subprocess.Popen(argv, stderr=subprocess.DEVNULL)
         cluster.cleanups.callback(process.wait)
         cluster.cleanups.callback(process.kill)
 

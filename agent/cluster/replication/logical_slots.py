@@ -33,7 +33,10 @@ class LogicalSlots:
         self._is_copying = False
         self._data_generation = member.observer.data_generation
         self._last_primary: tuple[str, tuple[LogicalSlot, ...] | None] = "", None
-        self._lost: dict[str, tuple[StatusWarning, float]] = {}
+        self._lost: dict[str, StatusWarning] = {}
+        self._promoted_at = 0.0
+        self._revived: frozenset[str] = frozenset()
+        """The stale slots that this member had when it was promoted."""
         self._awaited: Awaited | None = None
         """None unless this member runs as the primary."""
         self._hastened_at: object = None
@@ -49,9 +52,11 @@ class LogicalSlots:
     def _candidates(self) -> list[str]:
         return sorted(known.name for known in self._peers.known.members if known.is_candidate)
 
-    def _live_candidates(self) -> list[Report]:
+    def _live_successors(self) -> list[Report]:
+        """With those that are no candidates, and were told to copy slots all the same."""
         names = self._candidates()
-        return sorted((r for r in self._peers.live_reports() if r.name in names), key=lambda report: report.name)
+        found = (r for r in self._peers.live_reports() if r.name in names or r.copies_logical_slots)
+        return sorted(found, key=lambda report: report.name)
 
     def _primary_report(self) -> Report | None:
         """The latest, which the upstream shows only a moment after listeners are notified of it."""
@@ -83,12 +88,13 @@ class LogicalSlots:
         name, (previous, theirs) = self._member.settings.name, self._last_primary
         self._last_primary, stale = (name, self._own), self._member.slot_directions.stale
         if previous != name:
+            self._promoted_at, self._revived = clock.now(), stale
             self._lost = {
-                slot: (say.lost(slot, previous, name, has_stale_copy=slot in stale), clock.now())
+                slot: say.lost(slot, previous, name, has_stale_copy=slot in stale)
                 for slot in rules.lost_slots(theirs or (), self._own, stale)
             }
         for slot in self._own:
-            if slot.is_active:
+            if slot.is_active or (slot.is_usable and slot.name not in self._revived):
                 self._lost.pop(slot.name, None)
 
     def _awaited_names(self) -> tuple[str, ...]:
@@ -145,9 +151,10 @@ class LogicalSlots:
                     blocks_copying = self._is_copying and slot.name in followed
                     yield say.stale_copy(slot, member.settings.name, blocks_copying=blocks_copying)
             return
-        yield from (warning for warning, since in self._lost.values() if clock.now() - since < _LOSS_SHOWN_SECONDS)
+        if clock.now() - self._promoted_at < _LOSS_SHOWN_SECONDS:
+            yield from self._lost.values()
         if self._own and (sample := member.observer.sample) and sample.is_primary:
             # A member that is alone has no change of roles to fear.
             slots = [slot for slot in sample.logical_slots if self._peers.known.members or slot.is_invalid]
             unawaited = set(self._candidates()) - set(member.slot_directions.awaited)
-            yield from say.at_risk(slots, self._live_candidates(), unawaited, is_on=self._is_on)
+            yield from say.at_risk(slots, self._live_successors(), unawaited, is_on=self._is_on)

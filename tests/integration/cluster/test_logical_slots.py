@@ -1,6 +1,7 @@
 """Logical slots through changes of primary: carried with PGPOD_LOGICAL_SLOTS=failover, and otherwise warned of."""
 
 import itertools
+import signal
 import threading
 from contextlib import contextmanager, suppress
 
@@ -91,6 +92,8 @@ def test_without_the_setting_the_status_and_the_switchover_name_the_slot(cluster
     assert "pg_drop_replication_slot('orders')" in slot_warnings(a.status(), "logical_slot_stale")[0]
     a.sql("select pg_drop_replication_slot('orders')")
     a.wait_for(warnings=[])
+    create_slot(b, "orders", failover=False)
+    assert not slot_warnings(b.status(), "logical_slot_lost")
 
 
 @pytest.mark.slow
@@ -145,6 +148,58 @@ def test_consumers_wait_for_a_silent_replica_and_then_go_on_without_it(cluster):
         assert "slot s is read without waiting for c" in slot_warnings(a.status())[0]
     until(lambda: a.value("show synchronized_standby_slots") == "pgpod_b,pgpod_c", "c is awaited again")
     until_protected(a, [b, c], "s")
+
+
+@pytest.mark.slow
+def test_a_switchover_waits_neither_for_a_silent_replica_nor_for_a_silent_consumer(cluster):
+    a, b, c = members = with_idle_slot(cluster, 3)
+    receiver = Receiver(cluster, members, "s")
+    a.sql("insert into t values (1)")
+    until(lambda: receiver.ids() == {1}, "the consumer reads")
+    with c.frozen(agent=True, postgres=True):
+        receiver.process.send_signal(signal.SIGSTOP)
+        a.sql("insert into t values (2)")
+        assert switch_over(a, b, [a, b])["warnings"] == []
+        receiver.process.send_signal(signal.SIGCONT)
+        b.sql("insert into t values (3)")
+        until(lambda: receiver.ids() == {1, 2, 3}, "the consumer goes on")
+
+
+@pytest.mark.slow
+def test_a_slot_that_was_dropped_does_not_come_back_with_a_switchover(cluster):
+    a, b = members = with_idle_slot(cluster, 2)
+    a.sql("select pg_drop_replication_slot('s')")
+    assert switch_over(a, b, members)["warnings"] == []
+    assert usable_copies(b) == set() and b.status()["warnings"] == []
+
+
+@pytest.mark.slow
+def test_a_stale_slot_that_keeps_the_others_from_being_copied_is_named_and_left_alone(cluster):
+    a, b = members = with_idle_slot(cluster, 2)
+    create_slot(a, "plain", failover=False)
+    switch_over(a, b, members)
+    create_slot(b, "plain")
+    until(lambda: "keeps every slot from being copied" in "".join(slot_warnings(a.status())), "a names it")
+    refusal = b.post("/cluster/switchover")
+    assert refusal.code == "no_candidate" and "a has a stale slot of that name" in refusal.message
+    a.sql("select pg_drop_replication_slot('plain')")
+    until_protected(b, [a], "s", "plain", read=lambda: read_slot(b, "plain"))
+
+
+@pytest.mark.slow
+def test_an_invalidated_slot_is_reported_and_holds_no_switchover_up(cluster):
+    a, b = members = with_idle_slot(cluster, 2, POSTGRES_INITDB_ARGS="--wal-segsize=1")
+    for parameter in ("max_slot_wal_keep_size = '4MB'", "wal_keep_size = 0"):
+        a.sql(f"alter system set {parameter}")
+    a.sql("select pg_reload_conf()")
+
+    def is_reported():
+        a.sql("select pg_logical_emit_message(true, 'x', 'x'), pg_switch_wal()")
+        a.sql("checkpoint")
+        return "invalidated the logical slot s" in "".join(slot_warnings(a.status(), "logical_slot_lost"))
+
+    until(is_reported, "the slot is invalidated")
+    switch_over(a, b, members)
 
 
 @pytest.mark.slow

@@ -34,6 +34,11 @@ def test_a_slot_at_risk_is_named_with_the_cause(slot, candidate, unawaited, is_o
     assert "slot orders" in warning.message and words in warning.message
 
 
+def test_a_slot_is_at_risk_while_no_candidate_answers():
+    [warning] = say.at_risk([SLOT], [], (), is_on=True)
+    assert "no candidate answers" in warning.message
+
+
 def test_a_switchover_names_what_it_leaves_behind_and_every_stale_slot():
     b, c = copying("b", STALE, logical_slot("old", is_stale=True)), copying("c", STALE)
     lost, on_c, on_b = say.of_switchover("a", [SLOT], b, [b, c])
