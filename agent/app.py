@@ -136,6 +136,11 @@ class Agent:
         surveyor = RestartSurveyor(member, config, peers, reports, operations)
         self._restart = restart = ClusterRestart(member, peers, shared, sharing, surveyor, operations)
         directory.add_source(restart)
+        fast_failover = None
+        if settings.fast_failover and isinstance(control, LeaseControlPlane):
+            from agent.cluster.fast_failover.service import FastFailover
+
+            fast_failover = FastFailover(member, control, peers, reports, ledger, operations, promoter, network)
         self._peer_handlers = PeerHandlers(
             member,
             control,
@@ -150,6 +155,7 @@ class Agent:
             directory,
             sharing,
             restart,
+            fast_failover,
         )
         self._status = StatusBuilder(member, health, config, tasks, peers.ask)
         self._overview = Overview(member, peers, self._status, shared, sharing)
@@ -161,6 +167,7 @@ class Agent:
         self._periodic_tasks += [part.task for part in (selector, slots, poller, comparison, sharing, member.warnings)]
         self._periodic_tasks += [maintenance.role_check, *control.periodic_tasks(), controller.task]
         self._periodic_tasks += LogicalSlots(member, peers, tasks).periodic_tasks
+        self._periodic_tasks += fast_failover.tasks if fast_failover else ()
 
     def make_api(self, metrics: Metrics, reload: Reload) -> Api:
         member, peers, operations = self.member, self._peers, self._operations

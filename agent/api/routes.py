@@ -195,7 +195,10 @@ ROUTES = (
     _peer_route("news", peer.Report, peer.Report, "Exchanges reports"),
     _peer_route("join", peer.JoinRequest, peer.Report, "Prepares for the caller's clone or rewind"),
     _peer_route("pledge", peer.VoteRequest, peer.Report, "Supports the caller's promotion"),
-    _peer_route("release", peer.ReleaseRequest, ProbeReply, "Ends that support"),
+    _peer_route("heartbeat", peer.Heartbeat, ProbeReply, "Shows that the primary's agent answers"),
+    _peer_route("suspect", peer.SuspicionRequest, peer.Report, "Agrees that the primary is silent"),
+    _peer_route("detach", peer.DetachRequest, peer.Report, "Supports the caller's promotion in a fast failover"),
+    _peer_route("release", peer.ReleaseRequest, ProbeReply, "Ends the support for a promotion"),
     _peer_route("take-over", peer.TakeOverRequest, peer.Report, "Takes the role from a primary that has shut down"),
     _peer_route("revoke", peer.RevokeRequest, peer.RevokeReply, "Never obeys that handover, unless it already has"),
     _peer_route(

@@ -105,5 +105,8 @@ class Network(Protocol):
     async def post_to_url(self, url: str, body: dict[str, Any], *, token: str | None, timeout: float) -> Reply:
         """To an operator."""
 
+    async def postgres_answers(self, endpoint: str, timeout: float) -> bool:
+        """Whether another member's PostgreSQL replies on a new connection, even with an error. It never raises."""
+
     def ips_of(self, address: str) -> tuple[str, ...]:
         """What its name resolved to when it last answered."""

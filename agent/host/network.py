@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from agent.client import Client
 from agent.control.proxy import may_be_in_mesh, wait_for_proxy
+from agent.postgres import reachability
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets
 from agent.system.tls import Certificates
@@ -21,3 +22,6 @@ class PodNetwork(Client):
 
     async def wait_for_proxy(self, on_waiting: Callable[[str], None]) -> None:
         await wait_for_proxy(self._settings, on_waiting)
+
+    async def postgres_answers(self, endpoint: str, timeout: float) -> bool:
+        return await reachability.answers(endpoint, timeout)

@@ -52,6 +52,11 @@ def of_election(time: str, me: Report, voters: Sequence[Report], terms: Terms, *
     return Promotion(time=time, kind=kind, cause=cause, former=former, is_lossless=is_lossless)
 
 
+def of_fast_failover(election: Promotion, silence: float) -> Promotion:
+    cause = f"{election.former} was silent for {silence:g}s, and a quorum replaced it without waiting for the Lease"
+    return election.model_copy(update={"cause": cause[:LONGEST_CAUSE]})
+
+
 def why_lease_is_released(intent: Intent, resigned_for: str | None, *, is_stopping: bool, is_empty: bool) -> str | None:
     if resigned_for:
         return resigned_for[:LONGEST_CAUSE]

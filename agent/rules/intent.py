@@ -36,6 +36,15 @@ class Promotion(InternalModel):
     """It is known to have all the WAL of the primary before it."""
 
 
+class StoredDetachment(InternalModel):
+    """This member voted in a fast failover, against a primary that may be alive. See `agent.rules.detachment`."""
+
+    holder: str
+    timeline: int
+    lease_version: str
+    lease_duration: float
+
+
 class Intent(InternalModel):
     # What a later release adds survives a return to this one.
     model_config = ConfigDict(extra="allow")
@@ -70,6 +79,7 @@ class Intent(InternalModel):
     has_stray_wal: bool = False
     """This data took writes apart from the cluster: it was promoted by hand, or is a copy that was run elsewhere."""
     promotion: Promotion | None = None
+    detached_from: StoredDetachment | None = None
 
     @property
     def wants_writes(self) -> bool:
@@ -79,6 +89,10 @@ class Intent(InternalModel):
     def is_held_for_inspection(self) -> bool:
         """A diverged replica may hold the only copy of some commits, so it follows nobody until a person acts."""
         return self.is_diverged and not self.reinit
+
+    def refuses_primary_of(self, timeline: int) -> bool:
+        """Whether this member may neither confirm its commits nor promise it anything."""
+        return self.detached_from is not None and timeline <= self.detached_from.timeline
 
     def _replace(self, **changes: object) -> "Intent":
         return self.model_copy(update=changes)
@@ -131,6 +145,9 @@ class Intent(InternalModel):
     def with_reservation(self, reserved: Reservation) -> "Intent":
         return self._replace(reserved=reserved)
 
+    def with_detachment(self, detachment: StoredDetachment | None) -> "Intent":
+        return self._replace(detached_from=detachment)
+
     def handing_over(self, handover: Handover, timeline: int) -> "Intent":
         return self._replace(handover=handover, reserved=Reservation(timeline=timeline, by=handover.name))
 
@@ -156,9 +173,8 @@ class Intent(InternalModel):
         return self
 
     def for_restored_data(self, role: Role | None, upstream: str | None) -> "Intent":
-        return Intent(
-            role=role, upstream=upstream, volume=self.volume, reserved=self.reserved, is_fenced=self.is_fenced
-        )
+        kept = {name: getattr(self, name) for name in ("volume", "reserved", "is_fenced", "detached_from")}
+        return Intent(role=role, upstream=upstream, **kept)
 
     def with_data_seen(self, system_id: str | None) -> "Intent":
         """A recorded system ID is never overwritten. What was found wrong with data goes when the data does."""

@@ -68,6 +68,8 @@ class LeaseRecord(InternalModel):
     pause: Pause | None = None
     """The leader's copy, for a replica that can reach no other member."""
     release_reason: str | None = None
+    fast_failover: bool = False
+    """The leader lets a quorum of replicas replace it before the Lease has run out."""
 
     def replace(self, **changes: object) -> "LeaseRecord":
         return self.model_copy(update=changes)
@@ -76,7 +78,7 @@ class LeaseRecord(InternalModel):
     def urgent_part(self) -> object:
         """What is written as soon as it changes, and not at the next renewal."""
         quorum = self.members, self.synchronous, self.synchronous_in_force, self.lowered_to
-        return quorum, self.system_id, self.timeline, self.pause
+        return quorum, self.system_id, self.timeline, self.pause, self.fast_failover
 
 
 def read_record(text: str | None) -> tuple[LeaseRecord | None, bool]:
@@ -202,7 +204,11 @@ def record_for_new_holder(
         members, promised = {name, *present}, 0 if has_data else synchronous
     record = found or LeaseRecord()
     return record.replace(
-        members=tuple(sorted(members)), synchronous=promised, synchronous_in_force=synchronous, lowered_to=None
+        members=tuple(sorted(members)),
+        synchronous=promised,
+        synchronous_in_force=synchronous,
+        lowered_to=None,
+        fast_failover=False,
     )
 
 
@@ -222,6 +228,12 @@ def may_ask_for_failsafe(lease: LeaseView, needed: Collection[str], known: Colle
     """A founder may not: until the system ID is on record, the others would run initdb themselves."""
     has_system_id = lease.last_record is not None and lease.last_record.system_id is not None
     return lease.is_mine and has_system_id and set(needed) <= set(known)
+
+
+def promises_needed_to_recreate(record: LeaseRecord, wanted: int) -> int:
+    """With fast failover, a holder that finds the Lease deleted cannot tell whether it was taken first. Any W replicas
+    include one that would have voted. A write that got no reply may have raised W to `wanted`."""
+    return min(max(record.synchronous, wanted), max(len(record.members) - 1, 0))
 
 
 class HandoverState(Enum):

@@ -112,6 +112,8 @@ def replication_settings(
     if intent.role is not Role.REPLICA:
         return wanted
     is_detached = detachment.is_detached
+    if upstream and intent.refuses_primary_of(upstream.timeline):
+        upstream = None
     if source := detachment.fetches_from if is_detached else None if intent.is_held_for_inspection else upstream:
         wanted = replace(
             wanted,
@@ -124,7 +126,8 @@ def replication_settings(
         wanted,
         retries_quickly=is_detached or has_new_primary,
         # On a busy machine even a refusal from the archive takes so long that replay is never seen idle.
-        ignores_archive=is_detached,
+        # A primary that a fast failover has replaced may still archive WAL that its successor lacks.
+        ignores_archive=is_detached or (intent.detached_from is not None and not upstream),
         ignores_apply_delay=detachment.must_replay_everything(is_candidate=is_candidate),
     )
 

@@ -17,7 +17,7 @@ from agent.settings.names import RoleName, SqlName
 from agent.settings.parameters import check_parameters
 from agent.settings.pgbouncer import check_pgbouncer
 from agent.settings.retention import parse_retention
-from agent.settings.values import RestoreTarget, parse_restore_target, parse_size, parse_timeout
+from agent.settings.values import RestoreTarget, parse_restore_target, parse_size, parse_timeout, parse_timeout_or_off
 from agent.wire.address import join_address, normal_address, split_address
 
 
@@ -243,6 +243,8 @@ class Settings(BaseModel):
     """With `kubernetes`: `automatic` or `manual`. Changes live."""
     failover_max_lag: Size = Field("16Mi")  # type: ignore[assignment]
     """Asynchronous clusters: no automatic failover that is known to lose more."""
+    fast_failover: Annotated[float | None, _from_text(parse_timeout_or_off)] = Field("off")  # type: ignore[assignment]
+    """After this much silence, such as `1s`, synchronous replicas [replace the primary](roles.md#fast-failover)."""
     lease_duration: Duration = Field("10s")  # type: ignore[assignment]
     """At least `4s`. The other timings of the Lease follow from it."""
     service_account_dir: AbsolutePath = Field("/var/run/secrets/kubernetes.io/serviceaccount")  # type: ignore[assignment]

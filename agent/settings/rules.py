@@ -24,6 +24,7 @@ _NEEDS = (
     ("tls_ca", "tls_cert", "this member's certificate"),
 )
 _SHORTEST_LEASE = 4
+_SHORTEST_SILENCE = 0.25
 
 
 def check_together(settings: Settings) -> None:
@@ -34,6 +35,7 @@ def check_together(settings: Settings) -> None:
             raise ConfigError(f"{variable_name(key)} is set without {variable_name(needed)}; set it to {meaning}")
     _check_secrets(settings)
     _check_cluster(settings)
+    _check_fast_failover(settings)
     _check_archive(settings, settings.pgdata)
     _check_wal_dir(settings, settings.pgdata)
     _check_ports(settings)
@@ -89,6 +91,17 @@ def _check_cluster(settings: Settings) -> None:
         raise ConfigError("PGPOD_CLUSTER is not set, and kubernetes needs it; set it to the Lease's name")
     if settings.uses_lease and (settings.cluster != settings.cluster.lower() or "_" in settings.cluster):
         raise ConfigError(f"PGPOD_CLUSTER is {settings.cluster!r}; a Lease's name is lower case, with no _")
+
+
+def _check_fast_failover(settings: Settings) -> None:
+    if not (silence := settings.fast_failover):
+        return
+    if not settings.uses_lease:
+        raise ConfigError("PGPOD_FAST_FAILOVER needs the Lease; unset it, or set PGPOD_CONTROL_PLANE=kubernetes")
+    if not _SHORTEST_SILENCE <= silence <= settings.lease_duration / 2:
+        raise ConfigError(
+            f"PGPOD_FAST_FAILOVER is {silence:g}s; use at least 250ms, and at most half of PGPOD_LEASE_DURATION"
+        )
 
 
 def _check_archive(settings: Settings, pgdata: Path) -> None:

@@ -11,4 +11,6 @@ def safety_settings(settings: Settings) -> dict[str, str]:
         found["PGPOD_FAILOVER"] = settings.failover
         found["PGPOD_FAILOVER_MAX_LAG"] = format_size(settings.failover_max_lag)
         found["PGPOD_LEASE_DURATION"] = f"{settings.lease_duration:g}s"
+    if settings.fast_failover:
+        found["PGPOD_FAST_FAILOVER"] = f"{settings.fast_failover:g}s"
     return found

@@ -36,6 +36,15 @@ def parse_timeout(text: str) -> float:
     return seconds
 
 
+def parse_timeout_or_off(text: str) -> float | None:
+    if text.strip().lower() == "off":
+        return None
+    try:
+        return parse_timeout(text)
+    except ValueError:
+        raise ValueError("expected off, or a positive duration such as 1s") from None
+
+
 def write_duration(seconds: float) -> str:
     """Formats a duration exactly, as a person would write it: `24h`, `7d`, `1h30m`, `500ms`."""
     milliseconds = round(seconds * 1000)

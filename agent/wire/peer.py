@@ -154,6 +154,27 @@ class VoteRequest(Model):
     """With this, a primary that receives the request steps down."""
 
 
+class Heartbeat(Model):
+    """With fast failover, a replica sends it to the primary several times a second."""
+
+    name: str
+    detached_at: str | None = None
+    """The version of the Lease that it has voted against. A primary that is alive renews at once."""
+
+
+class SuspicionRequest(Model):
+    """Asks whether a member, too, finds the holder of this version of the Lease silent. It changes nothing."""
+
+    lease_version: str
+
+
+class DetachRequest(Model):
+    """A vote in a fast failover. The member stays detached from the old primary until the Lease shows who won."""
+
+    vote: VoteRequest
+    lease_version: str
+
+
 class ReleaseRequest(Model):
     claim: str
 

@@ -22,6 +22,8 @@ class WarningCode(StrEnum):
     ACCESS_WIDENED = "access_widened"
     CONFIGURATION_MISSING = "configuration_missing"
     DELAYED_CANDIDATE = "delayed_candidate"
+    DETACHED_FROM_PRIMARY = "detached_from_primary"
+    FAST_FAILOVER_UNAVAILABLE = "fast_failover_unavailable"
     INACTIVE_SLOT = "inactive_slot"
     LOGICAL_SLOT_AT_RISK = "logical_slot_at_risk"
     LOGICAL_SLOT_LOST = "logical_slot_lost"

@@ -13,7 +13,7 @@ PARAMETERS = ["--max_connections=25", "--max_standby_streaming_delay=1h"]
 
 
 class Lab:
-    def __init__(self, cluster, namespace, network, *, is_synchronous):
+    def __init__(self, cluster, namespace, network, *, is_synchronous, fails_over_fast=False):
         self.network = network
         self.api_server = namespace.server
         self.archive = cluster.root / "archive"
@@ -23,6 +23,7 @@ class Lab:
         env = SETTINGS | {
             "PGPOD_ARCHIVE": self.archive,
             "PGPOD_SYNCHRONOUS_REPLICAS": int(is_synchronous),
+            "PGPOD_FAST_FAILOVER": "500ms" if fails_over_fast else None,
             "PGPOD_APP_USER": APP["user"],
             "PGPOD_APP_PASSWORD": APP["password"],
         }

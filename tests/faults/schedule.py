@@ -49,6 +49,20 @@ class Faults:
         with victim.frozen(postgres=True):
             yield
 
+    def go_silent(self, victim):
+        """Its processes all stop; or they run on, cut off from the API server for longer than from the replicas."""
+        network = self._lab.network
+        if self._chance.random() < 0.4:
+            with victim.frozen(agent=True, postgres=True):
+                yield
+        else:
+            network.isolate(victim)
+            yield
+            network.heal()
+            network.cut_from_kubernetes(victim)
+            self._callers.append(threading.Timer(LEASE_SECONDS / 2, network.heal))
+            self._callers[-1].start()
+
     def wipe_volume(self, victim):
         self._lab.volumes[victim].wipe()
         yield
@@ -154,7 +168,8 @@ class Faults:
             caller.join()
 
 
-_NAMES = sorted(name for name in vars(Faults) if not name.startswith("_") and name != "finish_calls")
+_NOT_DRAWN = ("finish_calls", "go_silent")
+_NAMES = sorted(name for name in vars(Faults) if not name.startswith("_") and name not in _NOT_DRAWN)
 
 
 def _has_started(member):
@@ -177,10 +192,10 @@ class Blow:
     ends: float
 
 
-def draw(chance, primary, members):
+def draw(chance, primary, members, *, silences_primary=False):
     """No fault twice, and at most one volume loses data: a quorum of one survives no more than that."""
     left_out = {chance.choice(_LOSING_DATA), *(() if can_mount() else ["make_volume_read_only"])}
-    blows = []
+    blows = [Blow("go_silent", primary, 0, round(chance.uniform(0.6, 2), 2))] if silences_primary else []
     for fault in chance.sample([name for name in _NAMES if name not in left_out], chance.choice([2, 3, 3, 4])):
         begins = chance.choice([chance.uniform(0, 0.3), chance.uniform(0, 1.3 * LEASE_SECONDS)]) if blows else 0
         length = chance.choice([chance.uniform(0.1, 1), chance.uniform(0.5, 1.7) * LEASE_SECONDS])

@@ -22,13 +22,14 @@ HEALING_SECONDS = 120
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("first", range(0, ROUNDS, ROUNDS_ON_ONE_CLUSTER))
 def test_the_cluster_heals_unaided(cluster, namespace, network, first):
-    is_synchronous = first // ROUNDS_ON_ONE_CLUSTER % 3 != 2
-    lab = Lab(cluster, namespace, network, is_synchronous=is_synchronous)
+    kind = ("synchronous", "fast failover", "asynchronous")[first // ROUNDS_ON_ONE_CLUSTER % 3]
+    is_synchronous, is_fast = kind != "asynchronous", kind == "fast failover"
+    lab = Lab(cluster, namespace, network, is_synchronous=is_synchronous, fails_over_fast=is_fast)
     members, checker = lab.members, lab.checker
 
     for number in range(first, min(first + ROUNDS_ON_ONE_CLUSTER, ROUNDS)):
         chance = random.Random(f"{SEED}/{number}")
-        blows = draw(chance, lab.primary, members)
+        blows = draw(chance, lab.primary, members, silences_primary=is_fast and number % 4 != 3)
         print(f"seed {SEED}, round {number}, primary {lab.primary}: {blows}", flush=True)
         inflict(lab, chance, blows)
 

@@ -5,6 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+FIRST_FAST_SEED = 1_000_000
+"""From here on, every cluster has fast failover."""
+
 
 def simulate(*arguments, hash_seed="0"):
     return subprocess.run(

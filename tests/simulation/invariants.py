@@ -12,6 +12,7 @@ from datetime import datetime
 import orjson
 
 from agent.client import FORWARDED_HEADER
+from tests.simulation.fast_votes import FastVotes
 from tests.simulation.volume import position_of
 
 _STATUS_SECONDS = 1.1
@@ -68,6 +69,7 @@ class Invariants:
         self._timelines = {}
         self._runs = defaultdict(_Run)
         self._promises = {}
+        self._fast_votes = FastVotes(world)
         self._lease_written_at = -math.inf
         self._arrivals = {}
         self._fenced, self._keys = set(), set()
@@ -110,6 +112,10 @@ class Invariants:
 
     def on_opening(self, server):
         pod, data = server.pod, server.data
+        if self._limits.excuses_opening_after_replacement(server):
+            self._check_permission(server)
+            self.opened_at[server] = -math.inf
+            return
         for other in self._world.writers:
             if other is not pod and not self._limits.excuses_second_writer(other.server, server):
                 self._fail("one writer", f"{pod} opens while {other} is writable")
@@ -236,6 +242,7 @@ class Invariants:
         record = orjson.loads(lease.record)
         self._lease_written_at = world.now
         self._limits.note_record(process, record)
+        self._fast_votes.on_lease_write(process, before)
         if lease.holder:
             run.renewed_at, run.record = world.now, record
             self._check_record(process)
@@ -312,6 +319,9 @@ class Invariants:
             self._note_promise(pod, message)
         elif path == "/peer/v1/pledge" and reply.status == 200:
             self._check_promise(pod, "votes")
+        elif path == "/peer/v1/detach" and reply.status == 200:
+            self._check_promise(pod, "votes")
+            self._fast_votes.on_grant(pod, request)
         elif path == "/pg/fence" and reply.status == 200 and not is_repeat and FORWARDED_HEADER not in reply.headers:
             self._note_fence(pod, arrived_at)
         elif path == "/cluster/pause" and reply.status == 200 and not is_repeat:

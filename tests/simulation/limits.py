@@ -52,6 +52,8 @@ class Limits:
         """For each timeline, the furthest position that the Lease has had on record, and whether it was final."""
         self.has_lost_lease = self.has_lost_volume = False
         self._settings = set()
+        self._deposed = {}
+        """The runs that a fast failover has taken the Lease from, each with its voters."""
 
     # What happened
 
@@ -99,6 +101,12 @@ class Limits:
         known = self._recorded.get(record["timeline"], (0, False))
         self._recorded[record["timeline"]] = max(known[0], record["position"]), record["isFinal"]
 
+    def note_deposed(self, process, voters):
+        self._deposed[process] = voters
+
+    def note_lease_written_by(self, process):
+        self._deposed.pop(process, None)
+
     def note_lease_lost(self, *, is_restored=False):
         if is_restored:
             self._restored_at, self._is_record_old = self.world.now, True
@@ -133,6 +141,8 @@ class Limits:
     @_counted
     def excuses_second_writer(self, old, new):
         """A paused primary is judged by what it acknowledges when it wakes."""
+        if self._is_deposed(old):
+            return "a fast failover"
         return self.has_just_been_paused(old) or self._is_split_by_force() or self._is_cut_off_namesake(old, new)
 
     @_counted
@@ -141,7 +151,19 @@ class Limits:
         is_harmless = not commit.replicas or successor.data.has(commit.record)
         if self.has_just_been_paused(commit.server) and is_harmless:
             return True
+        if self._is_deposed(commit.server) and successor.data.has(commit.record):
+            return "a voter had confirmed it before a fast failover"
         return self._is_split_by_force() or self._is_cut_off_namesake(commit.server, successor)
+
+    def _is_deposed(self, server):
+        # "With fast failover, the old primary may still be open after its successor is (…) It acknowledges no
+        # synchronous commit that the successor lacks." Its permit is checked as any other's.
+        return server.pod.process in self._deposed
+
+    @_counted
+    def excuses_opening_after_replacement(self, server):
+        """Within that window, it also starts its PostgreSQL again after a crash."""
+        return self._is_deposed(server)
 
     def _is_split_by_force(self):
         # "Without the Lease (…) after a forced promotion, a primary that is cut off takes writes until it sees its

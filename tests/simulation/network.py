@@ -168,6 +168,26 @@ class FakeNetwork:
             message, deliver, timeout, lambda never_sent: call_failed(Verdict.DROPPED, STORE, never_sent)
         )
 
+    async def postgres_answers(self, endpoint, timeout):
+        process, network = self._process, self._world.network
+        future, pod = process.loop.create_future(), network.resolve(endpoint)
+        deadline = self._world.now + timeout
+
+        def arrive():
+            server = pod.server
+            if network.reaches_postgres(process.pod, pod) and not (server and server.hangs_new_connections):
+                settle(future, bool(server and server.is_alive))
+            elif self._world.now < deadline:
+                self._world.scheduler.after(timeout / 5, arrive)
+
+        if not pod:
+            return False
+        self._world.scheduler.after(network.link(process.pod.host, pod.host).latency(), arrive)
+        try:
+            return await process.within(timeout, future, TimeoutError)
+        except TimeoutError:
+            return False
+
     def ips_of(self, address):
         return ()
 

@@ -36,6 +36,7 @@ class Rounds:
         world, chance = self._world, self._chance
         weights = {self._anything: 5, self._uneven_replicas: 5, self._handover: 4, self._interrupted_promotion: 3}
         weights |= {self._divergence: 2} | ({self._failsafe: 4, self._namesake: 2} if world.uses_lease else {})
+        weights |= self._own_rounds()
         primary = world.primary
         (play,) = chance.choices(list(weights), list(weights.values())) if primary else (self._anything,)
         world.count("round", play.__name__.strip("_"))
@@ -46,6 +47,10 @@ class Rounds:
         self._pause(0.1, 1)
         world.comes_true(lambda: world.primary not in (None, primary), self._duration * chance.choice((0.2, 1.5)))
         self._pause(0.1, 1)
+
+    def _own_rounds(self):
+        """More rounds, with their weights, for a subclass."""
+        return {}
 
     # The rounds
 

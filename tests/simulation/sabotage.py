@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 
-from tests.simulation.command import simulate
+from tests.simulation.command import FIRST_FAST_SEED, simulate
 
 CATCHES = Path(__file__).with_name("sabotage.json")
 _SEEDS_SEARCHED = 400
@@ -97,6 +97,20 @@ SABOTAGES = {
         "in_force",
         lambda shape: _lease(shape) and "synchronous_mode" in shape.settings,
     ),
+    "fast-quorum": Sabotage(
+        "rules.fast_failover",
+        "return max(len(record.members) - record.synchronous, record.synchronous + 1)",
+        "return record.synchronous + 1",
+        lambda shape: len(shape.members) > 2 * shape.synchronous + 1,
+        also=Sabotage("rules.successor", "if len(names) < needed:", "if len(names) < needed - 1:"),
+    ),
+    "fast-detachment-is-stored": Sabotage("cluster.ledger", "await intents.flush(_FLUSH_SECONDS)", "pass"),
+    "fast-detachment-outlasts-the-vote": Sabotage(
+        "rules.replication", "if upstream and intent.refuses_primary_of(upstream.timeline):", "if False:"
+    ),
+    "fast-detachment-awaits-the-lease": Sabotage(
+        "rules.detachment", "return Outcome.UNDECIDED", "return Outcome.HOLDER_STAYED"
+    ),
 }
 
 
@@ -104,7 +118,8 @@ def find_catches(names, jobs):
     """Whether each was caught, by a seed that passes with the rule in place."""
     catches = {name: seeds for name, seeds in json.loads(CATCHES.read_text()).items() if name in SABOTAGES}
     for name in names:
-        search = "--seed", 0, "--seeds", _SEEDS_SEARCHED, "--jobs", jobs, "--most-failures", 1
+        first = FIRST_FAST_SEED if name.startswith("fast-") else 0
+        search = "--seed", first, "--seeds", _SEEDS_SEARCHED, "--jobs", jobs, "--most-failures", 1
         failures = failures_in(simulate("--sabotage", name, "--brief", *search))
         catches[name] = [seed for seed in failures if simulate("--seed", seed).returncode == 0]
         print(

@@ -4,6 +4,7 @@ Most schedules are short and dense, and end with healing. In the others the faul
 quorum that must serve all the same, since healing everything hides stalls.
 """
 
+from tests.simulation.fast_rounds import FastRounds
 from tests.simulation.healing import heal, stall
 from tests.simulation.rounds import Rounds, fails_over
 from tests.simulation.striker import Striker
@@ -60,7 +61,7 @@ def draw_shape(chance):
 
 
 def _passing_faults(world, chance):
-    rounds = Rounds(world, chance)
+    rounds = (FastRounds if "fast_failover" in world.shape.settings else Rounds)(world, chance)
     if world.primary:
         world.wait(chance.choice((0.1, 1, 1, world.shape.lease_duration)))
     else:

@@ -14,6 +14,8 @@ import traceback
 from dataclasses import dataclass
 
 from tests.simulation import schedule
+from tests.simulation.command import FIRST_FAST_SEED
+from tests.simulation.fast_rounds import draw_fast_shape
 from tests.simulation.trace import Violation
 from tests.simulation.world import World
 
@@ -42,7 +44,8 @@ def _name_of(seeds):
 
 
 def shape_of(seeds):
-    return schedule.draw_shape(random.Random(_name_of(seeds)))
+    draw = draw_fast_shape if seeds[0] >= FIRST_FAST_SEED else schedule.draw_shape
+    return draw(random.Random(_name_of(seeds)))
 
 
 def run_family(seeds):

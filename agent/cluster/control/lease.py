@@ -38,6 +38,10 @@ class LeaseControlPlane:
         self._closed_until = 0.0
         self.interval = holder.timings.health_check_interval
 
+    @property
+    def holder(self) -> LeaseHolder:
+        return self._holder
+
     def watches(self) -> Sequence[Coroutine[Any, Any, object]]:
         return self._lease.watch(), self._discovery.watch()
 
@@ -112,6 +116,11 @@ class LeaseControlPlane:
             observed = await self._lease.read()
         rules.check_is_as_offered(observed, offered)
         await self._take(offered, self._holder.view().newest_record, request.timeline)
+
+    async def acquire_while_held(self, timeline: int, version: str, record: LeaseRecord, step: NameStep) -> None:
+        """In a fast failover, at the version that a quorum has detached against."""
+        step("take the Lease")
+        await self._take(version, record, timeline)
 
     async def _take(self, version: str | None, record: LeaseRecord | None, timeline: int) -> None:
         try:

@@ -5,7 +5,8 @@ For as long as this member is the leader, the permit to write follows the Lease'
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from agent.cluster.ledger import Ledger
@@ -59,6 +60,7 @@ class LeaseHolder:
         self._maybe_recorded: set[str] = set()
         self._last_noteworthy: object = None
         self._is_leader = self._has_been_leader = False
+        self._allows_fast_failover: Callable[[LeaseRecord], bool] = lambda _: False
         self.failed_renewals = 0
         self.timings = LeaseTimings(settings.lease_duration)
         identity = rules.identity_of(settings.name, member.intent.volume)
@@ -136,6 +138,18 @@ class LeaseHolder:
         self._is_leader, self._resigned_for = False, resigned_for
         self._update_permit()
 
+    def decide_on_fast_failover_by(self, allows: Callable[[LeaseRecord], bool]) -> None:
+        self._allows_fast_failover = allows
+
+    def renew_at_once(self) -> None:
+        self._renewed_at = -math.inf
+        self.task.wake()
+
+    def suspend_writes(self) -> None:
+        """Until the next renewal, or until every member has confirmed this one."""
+        self.lease.end_write_window()
+        self._update_permit()
+
     async def acquire(self, version: str | None, found: LeaseRecord | None) -> None:
         """Takes the Lease if it is still at that version. Raises `Conflict` or `StoreError`."""
         member = self._member
@@ -200,14 +214,18 @@ class LeaseHolder:
         record = record.replace(pause=pause) if pause.serial else record
         if not lease.error:
             record = self._membership.advance(record, self._synchronous.wanted, self._synchronous.lowered_to)
+        record = record.replace(fast_failover=self._allows_fast_failover(record))
         assert lease.observed
-        is_urgent = record.urgent_part != self._record().urgent_part or not lease.observed.version
+        version = lease.observed.version
+        if not version and self._member.settings.fast_failover and not await self._is_known_not_to_be_replaced():
+            return interval / 2
+        is_urgent = record.urgent_part != self._record().urgent_part or not version
         if not is_urgent and began - self._renewed_at < interval / 2:
             self._update_permit()
             return self._seconds_until_next_run(self._renewed_at + interval - began)
         self._maybe_recorded |= set(record.members)
         try:
-            await lease.hold(record, lease.observed.version)
+            await lease.hold(record, version)
             self._membership.note_recorded()
         except Conflict:
             return 0
@@ -234,10 +252,32 @@ class LeaseHolder:
         """An outage of the store alone stops nothing, while everyone who could contend promises not to."""
         member, lease = self._member, self.lease
         names = rules.failsafe_members(self._record(), self._maybe_recorded, member.settings.name)
-        addresses = {known.name: known.address for known in self._peers.known.members}
-        if not rules.may_ask_for_failsafe(self.view(), names, addresses):
+        if not rules.may_ask_for_failsafe(self.view(), names, self._addresses()):
             return
-        timeline, asked_at = max(member.observer.timeline, member.intent.led_timeline), clock.now()
+        asked_at = clock.now()
+        if refusals := await self._ask_for_promises(names):
+            log.warning("not every member confirms this primary: %s", "; ".join(refusals))
+        else:
+            lease.extend(asked_at)
+
+    async def _is_known_not_to_be_replaced(self) -> bool:
+        """Before a deleted Lease is made again, where a fast failover may have taken it first."""
+        record = self._record()
+        names = self._addresses().keys() & self._membership.sync_standbys(record)
+        needed = rules.promises_needed_to_recreate(record, self._synchronous.wanted)
+        refusals = await self._ask_for_promises(names) if needed else []
+        if len(names) - len(refusals) < needed:
+            log.warning("the Lease is gone, and too few replicas confirm this primary: %s", "; ".join(refusals))
+            return False
+        return clock.now() < self.lease.held_until
+
+    def _addresses(self) -> dict[str, str]:
+        return {known.name: known.address for known in self._peers.known.members}
+
+    async def _ask_for_promises(self, names: Iterable[str]) -> list[str]:
+        """Returns why, for each member that gave none."""
+        member, lease, addresses = self._member, self.lease, self._addresses()
+        timeline = max(member.observer.timeline, member.intent.led_timeline)
 
         async def ask(name: str) -> None:
             request = FailsafeRequest(
@@ -253,10 +293,7 @@ class LeaseHolder:
             )
 
         replies = await asyncio.gather(*map(ask, sorted(names)), return_exceptions=True)
-        if refusals := [str(reply) for reply in replies if isinstance(reply, BaseException)]:
-            log.warning("not every member confirms this primary: %s", "; ".join(refusals))
-        else:
-            lease.extend(asked_at)
+        return [str(reply) for reply in replies if isinstance(reply, BaseException)]
 
     async def _release(self) -> None:
         member, lease, record = self._member, self.lease, self._record()

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from agent.cluster.control.plane import ControlPlane
 from agent.cluster.ledger import Ledger
+from agent.cluster.operations.election import Election
 from agent.cluster.operations.runner import OperationRun
 from agent.cluster.peers.registry import PeerRegistry, PollResult
 from agent.cluster.peers.reports import ReportBuilder
@@ -71,6 +72,7 @@ class Candidacy:
         ledger: Ledger,
         run: OperationRun,
         polled: PollResult,
+        election: Election,
         *,
         force: bool,
         is_automatic: bool,
@@ -83,6 +85,7 @@ class Candidacy:
         self._ledger = ledger
         self._run = run
         self._polled = polled
+        self._election = election
         self._force = force
         self._is_automatic = is_automatic
         self._on_waiting = on_waiting
@@ -96,7 +99,7 @@ class Candidacy:
     async def run(self, assume_role: Callable[[int, Promotion], Awaitable[None]]) -> None:
         member, peers = self._member, self._peers
         me, answers = self._reports.from_memory(), list(self._polled.answers.values())
-        await self._control.check_candidacy(answers)
+        await self._election.check_candidacy(answers)
         terms = self._terms(me)
         successor.check_witnesses(me, answers, peers.unreachable_candidates(self._polled), terms)
         request = VoteRequest(
@@ -115,7 +118,7 @@ class Candidacy:
             if self._is_automatic and any(report.is_paused for report in (me, *voters)):
                 raise Refusal(Code.NOT_READY, "the cluster was paused meanwhile")
             names = [me.name, *(voter.name for voter in voters)]
-            await self._control.acquire_by_election(request.timeline, names, terms.record, self._run.step)
+            await self._election.acquire(request.timeline, names, terms.record, self._run.step)
             successor.check_still_elected(
                 member.intent,
                 has_own_vote=self._ledger.vote == request,
@@ -124,9 +127,8 @@ class Candidacy:
             )
             self._run.accept()
             now = rfc3339(clock.wall_time())
-            await assume_role(
-                request.timeline, history.of_election(now, me, voters, terms, is_automatic=self._is_automatic)
-            )
+            promotion = history.of_election(now, me, voters, terms, is_automatic=self._is_automatic)
+            await assume_role(request.timeline, self._election.describe(promotion))
         finally:
             if member.intent.role is not Role.PRIMARY:
                 await self._release_votes()
@@ -153,6 +155,7 @@ class Candidacy:
         heard = voters + [other for other in self._polled.answers.values() if other.holding is not DataState.USABLE]
         successor.check_witnesses(me, heard, self._peers.unreachable_candidates(self._polled) | lost, terms)
         successor.check_completeness(me, heard, terms)
+        self._election.check_voters(me, voters)
         return terms
 
     async def _gather_wal(self, request: VoteRequest) -> tuple[Report, list[Report], Terms]:
@@ -204,11 +207,11 @@ class Candidacy:
     async def _ask_for_votes(self, request: VoteRequest) -> tuple[Report, list[Report]]:
         """Each round renews the votes, and brings fresh reports."""
         self._votes_asked_at = clock.now()
-        self._ledger.cast_vote(request)
+        await self._election.cast_own_vote(request)
 
         async def ask(name: str, address: str) -> Report | Refusal | None:
             try:
-                return await self._peers.call(address, "/peer/v1/pledge", request, Report, _VOTE_CALL_SECONDS)
+                return await self._election.ask_for_vote(address, request, _VOTE_CALL_SECONDS)
             except OperationalError as error:
                 if isinstance(error, Refusal) and error.code is not Code.NOT_READY:
                     return error

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from agent.cluster.control.plane import ControlPlane
 from agent.cluster.ledger import Ledger
 from agent.cluster.operations.candidacy import Candidacy
+from agent.cluster.operations.election import Election, OrdinaryElection
 from agent.cluster.operations.runner import OperationRun, Result
 from agent.cluster.peers.registry import PeerRegistry, PollResult
 from agent.cluster.peers.reports import ReportBuilder
@@ -43,6 +44,7 @@ class Promoter:
         force: bool = False,
         is_automatic: bool = False,
         on_waiting: Callable[[str], None] = lambda _: None,
+        election: Election | None = None,
     ) -> None:
         """An automatic candidate may give way to another member. Raises `Refusal`."""
         candidacy = Candidacy(
@@ -53,6 +55,7 @@ class Promoter:
             self._ledger,
             run,
             polled,
+            election or OrdinaryElection(self._control, self._peers, self._ledger),
             force=force,
             is_automatic=is_automatic,
             on_waiting=on_waiting,

@@ -1,5 +1,7 @@
 """What this member answers when another calls under `/peer/v1/`. Each method is named after its route."""
 
+from typing import TYPE_CHECKING
+
 from agent.cluster.control.plane import ControlPlane
 from agent.cluster.ledger import Ledger
 from agent.cluster.operations.directory import OperationDirectory
@@ -19,18 +21,24 @@ from agent.wire.errors import Code, Refusal
 from agent.wire.keys import KeyReply, KeyRequest
 from agent.wire.peer import (
     CompareWalRequest,
+    DetachRequest,
     FailsafeRequest,
+    Heartbeat,
     JoinRequest,
     ReleaseRequest,
     Report,
     RevokeReply,
     RevokeRequest,
+    SuspicionRequest,
     TakeOverRequest,
     VoteRequest,
 )
 from agent.wire.restart import RestartState, RestartStateRequest
 from agent.wire.shared import SharedState
 from agent.wire.status import ProbeReply
+
+if TYPE_CHECKING:
+    from agent.cluster.fast_failover.service import FastFailover
 
 _YES = ProbeReply(ok=True)
 
@@ -51,6 +59,7 @@ class PeerHandlers:
         directory: OperationDirectory,
         sharing: StateSharing,
         restart: ClusterRestart,
+        fast_failover: "FastFailover | None",
     ) -> None:
         self._member = member
         self._name = member.settings.name
@@ -66,6 +75,7 @@ class PeerHandlers:
         self._directory = directory
         self._sharing = sharing
         self._restart = restart
+        self._fast_failover = fast_failover
 
     async def news(self, report: Report) -> Report:
         self._peers.note_caller(report.name)
@@ -96,6 +106,23 @@ class PeerHandlers:
         operation = self._operations.changing_roles
         return operation.kind if operation else None
 
+    async def heartbeat(self, heartbeat: Heartbeat) -> ProbeReply:
+        if self._fast_failover:
+            self._fast_failover.isolation.hear(heartbeat)
+        return _YES
+
+    async def suspect(self, request: SuspicionRequest) -> Report:
+        return await self._need_fast_failover().voter.answer_suspicion(request)
+
+    async def detach(self, request: DetachRequest) -> Report:
+        await self._need_fast_failover().voter.detach(request)
+        return await self._reports.fresh()
+
+    def _need_fast_failover(self) -> "FastFailover":
+        if not self._fast_failover:
+            raise Refusal(Code.NOT_READY, f"{self._name} does not have PGPOD_FAST_FAILOVER")
+        return self._fast_failover
+
     async def release(self, request: ReleaseRequest) -> ProbeReply:
         self._ledger.release_vote(request.claim)
         return _YES
@@ -105,6 +132,7 @@ class PeerHandlers:
         self._check_addressee(request.name)
         me, others, lease = self._reports.from_memory(), self._peers.live_reports(), self._control.view().lease
         is_electing = self._operations.changing_roles is not None or self._ledger.vote is not None
+        is_electing |= self._member.intent.refuses_primary_of(request.timeline)
         if not votes.may_promise(request, me, others, lease, is_electing=is_electing):
             raise Refusal(Code.BUSY, f"{self._name} knows of another claim to the role")
         self._ledger.promise(request)

@@ -10,6 +10,7 @@ from agent.cluster.peers.reports import ReportBuilder
 from agent.cluster.replication.wal_comparison import WalComparison
 from agent.member.member import Member
 from agent.rules import upstream as rules
+from agent.rules.detachment import is_replaced
 from agent.rules.divergence import clashes, history_of, superseded_by
 from agent.rules.intent import Intent
 from agent.rules.replication import WalSource
@@ -95,6 +96,8 @@ class UpstreamSelector:
             member.intents.apply(Intent.with_lineage_of, primary.lineage, me.timeline)
         peers.known.add(primary, to=primary.members)
         must_wait = does_clash or member.intent.has_stray_wal or self._comparison.must_wait(primary)
+        if member.settings.fast_failover and is_replaced(primary, self._control.view().last_record):
+            must_wait = True
         return Upstream(None if must_wait else cascade or direct, direct, primary, peers.live()[primary.name].heard_at)
 
     def _cascade(self, me: Report, primary: Report, others: list[Report]) -> WalSource | None:
