@@ -9,7 +9,7 @@ contend nor vote. Promises are not stored, since a volume can be lost or read-on
 started assumes that the run before it had promised.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from agent.rules.intent import Intent
@@ -35,10 +35,37 @@ def check_no_handover(name: str, operation: str | None) -> None:
         raise Refusal(Code.BUSY, f"a {operation} is under way on {name}; ask again")
 
 
+@dataclass(frozen=True)
+class Contender:
+    """One agent that could take the Lease. Namesakes differ in their lock IDs."""
+
+    name: str
+    address: str
+    lock_id: str | None = None
+
+
+def contenders_among(live: Iterable[Report], earlier: Iterable[Contender]) -> list[Contender]:
+    """A member that is silent now counts as it was last heard."""
+    heard = {(report.name, report.lock_id): Contender(report.name, report.address, report.lock_id) for report in live}
+    names = {name for name, _ in heard}
+    return [*(contender for contender in earlier if contender.name not in names), *heard.values()]
+
+
+def must_promise(
+    names: Collection[str], addresses: Mapping[str, str], at_renewal: Iterable[Contender], now: Iterable[Contender]
+) -> list[Contender]:
+    """A namesake that turns up while the store is away cannot speak for the agent that was there before it."""
+    agents = {(contender.name, contender.lock_id): contender for contender in (*at_renewal, *now)}.values()
+    by_name = {name: [agent for agent in agents if agent.name == name] for name in sorted(names)}
+    return [agent for name, known in by_name.items() for agent in known or [Contender(name, addresses[name])]]
+
+
 def may_promise(
     request: FailsafeRequest, me: Report, others: Iterable[Report], lease: LeaseView | None, *, is_electing: bool
 ) -> bool:
     """`is_electing`: this member has voted, or is changing roles. A takeover in flight may land at any moment."""
+    if request.member_lock_id not in (None, me.lock_id):
+        return False
     if is_electing or (lease and lease.may_become_mine):
         return False
     return not knows_of_another_primary(request, me, others, lease.observed if lease else None)

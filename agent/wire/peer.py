@@ -209,6 +209,8 @@ class FailsafeRequest(Model):
     seconds: float = Field(gt=0, lt=86400)
     lock_id: str | None = None
     lease_version: str | None = None
+    member_lock_id: str | None = None
+    """Of the agent that is asked, so that a namesake does not answer for it."""
 
 
 class CompareWalRequest(Model):

@@ -259,7 +259,8 @@ class Invariants:
         record, commit = self._runs[process].record, self.last_commit
         if record and record["synchronous"] and commit and commit.server.pod.process is process:
             holders = {commit.server.pod.name, *(pod.name for pod in commit.record.received_by)}
-            if len(holders & set(record["members"])) <= record["synchronous"]:
+            is_untrue = len(holders & set(record["members"])) <= record["synchronous"]
+            if is_untrue and not self._limits.excuses_untrue_record(commit, process):
                 self._fail("the Lease's record is true", f"{commit} is only on {sorted(holders)}, against {record}")
 
     def _check_promise(self, pod, deed):

@@ -193,6 +193,11 @@ class Limits:
         return not process.api and isinstance(error, OperationalError | OSError)
 
     @_counted
+    def excuses_untrue_record(self, commit, process):
+        # "A restore of the API server from a backup (…) One that has restarted since trusts the old record."
+        return self._restored_at is not None and commit.at < min(process.started_at, self._restored_at)
+
+    @_counted
     def excuse_for_loss(self, commit, successor):
         if self._is_forced(commit.at):
             return "whatever force overrides"

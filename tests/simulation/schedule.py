@@ -106,7 +106,10 @@ def _lasting_faults(world, chance, count):
     since = world.now
 
     def serves():
-        return world.is_whole(healthy) and world.invariants.last_commit.at > since
+        # A primary that every candidate confirms goes on, even if a member that is no candidate cannot reach it.
+        cut_off = [pod for pod in healthy if world.primary and not world.network.reaches_postgres(pod, world.primary)]
+        needed = [pod for pod in healthy if pod.settings.candidate or pod not in cut_off]
+        return world.is_whole(needed) and world.invariants.last_commit.at > since
 
     if not world.comes_true(serves, 90 + 6 * shape.lease_duration, every=0.1):
         stall(world, "a healthy quorum serves", healthy)

@@ -1,6 +1,8 @@
 """Faults that seeds have found, each cut down to its cause."""
 
-from tests.simulation.network import NEVER, Fate
+import pytest
+
+from tests.simulation.network import NEVER, STORE, Fate
 from tests.simulation.world import Shape, World
 
 
@@ -105,3 +107,16 @@ def test_a_replica_that_was_silent_while_its_primary_opened_on_an_old_copy_says_
         world.wait(10)
         replica.freeze_agent(False)
         world.wait_until(lambda: "only copy" in (world.status(replica)["reason"] or ""), every=1)
+
+
+@pytest.mark.parametrize("takes_address", [False, True])
+def test_a_namesake_cannot_promise_for_the_replica_that_takes_the_lease(takes_address):
+    with World(Shape(members="ab")) as world:
+        primary, replica = world.start()
+        world.wait(3)
+        world.cut(primary, replica, STORE)
+        namesake = world.start_namesake(replica, takes_address=takes_address)
+        world.wait(0.5)
+        world.cut(namesake, replica, STORE)
+        world.wait_until(lambda: replica.is_writable, 60)
+        assert world.writers == [replica]

@@ -6,9 +6,10 @@ For as long as this member is the leader, the permit to write follows the Lease'
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
+from agent.cluster.control.failsafe import Failsafe
 from agent.cluster.ledger import Ledger
 from agent.cluster.operations.runner import OperationRunner
 from agent.cluster.peers.registry import PeerRegistry
@@ -26,8 +27,7 @@ from agent.rules.timings import LeaseTimings
 from agent.system import clock
 from agent.system.waiting import PeriodicTask
 from agent.wire.errors import OperationalError
-from agent.wire.peer import FailsafeRequest
-from agent.wire.status import ProbeReply, Role
+from agent.wire.status import Role
 
 log = logging.getLogger(__name__)
 _SHORTEST_PAUSE_SECONDS = 0.05
@@ -65,6 +65,7 @@ class LeaseHolder:
         self.timings = LeaseTimings(settings.lease_duration)
         identity = rules.identity_of(settings.name, member.intent.volume)
         self.lease = Lease(backend.store, self.timings, identity, member.host.state.lock_id)
+        self._failsafe = Failsafe(member, peers, self.lease, self.timings)
         self._membership = SyncMembership(member, peers, shared, backend.discovery, self.timings)
         self.task = PeriodicTask(
             "keeping the Lease", self._run_once, settings.lease_duration, settings.lease_duration / 10
@@ -164,6 +165,7 @@ class LeaseHolder:
             sent_at = clock.now()
             await self.lease.hold(self._with_progress(record), version)
             self._renewed_at = sent_at
+            self._failsafe.note_renewal()
         self._update_permit()
 
     @asynccontextmanager
@@ -227,6 +229,7 @@ class LeaseHolder:
         try:
             await lease.hold(record, version)
             self._membership.note_recorded()
+            self._failsafe.note_renewal()
         except Conflict:
             return 0
         except StoreError as error:
@@ -252,48 +255,26 @@ class LeaseHolder:
         """An outage of the store alone stops nothing, while everyone who could contend promises not to."""
         member, lease = self._member, self.lease
         names = rules.failsafe_members(self._record(), self._maybe_recorded, member.settings.name)
-        if not rules.may_ask_for_failsafe(self.view(), names, self._addresses()):
+        if not rules.may_ask_for_failsafe(self.view(), names, self._failsafe.addresses()):
             return
         asked_at = clock.now()
-        if refusals := await self._ask_for_promises(names):
-            log.warning("not every member confirms this primary: %s", "; ".join(refusals))
+        if refusals := await self._failsafe.ask(names):
+            log.warning("not every member confirms this primary: %s", "; ".join(refusals.values()))
         else:
             lease.extend(asked_at)
 
     async def _is_known_not_to_be_replaced(self) -> bool:
         """Before a deleted Lease is made again, where a fast failover may have taken it first."""
         record = self._record()
-        names = self._addresses().keys() & self._membership.sync_standbys(record)
+        names = self._failsafe.addresses().keys() & self._membership.sync_standbys(record)
         needed = rules.promises_needed_to_recreate(record, self._synchronous.wanted)
-        refusals = await self._ask_for_promises(names) if needed else []
+        refusals = await self._failsafe.ask(names) if needed else {}
         if len(names) - len(refusals) < needed:
-            log.warning("the Lease is gone, and too few replicas confirm this primary: %s", "; ".join(refusals))
+            log.warning(
+                "the Lease is gone, and too few replicas confirm this primary: %s", "; ".join(refusals.values())
+            )
             return False
         return clock.now() < self.lease.held_until
-
-    def _addresses(self) -> dict[str, str]:
-        return {known.name: known.address for known in self._peers.known.members}
-
-    async def _ask_for_promises(self, names: Iterable[str]) -> list[str]:
-        """Returns why, for each member that gave none."""
-        member, lease, addresses = self._member, self.lease, self._addresses()
-        timeline = max(member.observer.timeline, member.intent.led_timeline)
-
-        async def ask(name: str) -> None:
-            request = FailsafeRequest(
-                name=name,
-                holder=lease.identity,
-                timeline=timeline,
-                seconds=self.timings.duration,
-                lock_id=member.host.state.lock_id,
-                lease_version=lease.observed and lease.observed.version,
-            )
-            await self._peers.call(
-                addresses[name], "/peer/v1/confirm", request, ProbeReply, self.timings.renewal_interval
-            )
-
-        replies = await asyncio.gather(*map(ask, sorted(names)), return_exceptions=True)
-        return [str(reply) for reply in replies if isinstance(reply, BaseException)]
 
     async def _release(self) -> None:
         member, lease, record = self._member, self.lease, self._record()

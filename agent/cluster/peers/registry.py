@@ -142,6 +142,11 @@ class PeerRegistry:
     def live_reports(self) -> list[Report]:
         return [peer.report for peer in self.live().values() if peer.report]
 
+    def live_agents(self) -> list[Report]:
+        """Namesakes too, the one that was heard last at the end."""
+        peers = sorted(self._peers.values(), key=lambda peer: peer.heard_at)
+        return [peer.report for peer in peers if peer.is_live and peer.report]
+
     def heard_since(self, moment: float) -> list[str]:
         return [name for name, peer in self.live().items() if peer.heard_at >= moment]
 

@@ -7,7 +7,16 @@ import pytest
 
 from agent.rules.intent import Intent
 from agent.rules.lease import LeaseRecord, ObservedLease
-from agent.rules.votes import Promises, check_no_handover, check_vote, knows_of_another_primary, may_promise
+from agent.rules.votes import (
+    Contender,
+    Promises,
+    check_no_handover,
+    check_vote,
+    contenders_among,
+    knows_of_another_primary,
+    may_promise,
+    must_promise,
+)
 from agent.wire.peer import FailsafeRequest, Reservation, VoteRequest
 from agent.wire.status import Role
 from tests.harness.reports import primary, replica
@@ -139,3 +148,22 @@ def test_no_later_promise_and_no_renewal_shortens_an_earlier_promise(seed):
         else:
             promises = promises.after_seeing(seen(now, leader=chance.choice(["a_v", "c_v"])), now)
         assert now >= owed or promises.no_election_until == owed
+
+
+def test_a_namesake_gives_no_promise_that_is_asked_of_another_agent():
+    request = REQUEST.model_copy(update={"member_lock_id": "first"})
+    assert may_promise(request, replica("b", lock_id="first"), [], None, is_electing=False)
+    assert not may_promise(request, replica("b", lock_id="copy"), [], None, is_electing=False)
+
+
+def test_every_agent_heard_under_a_name_must_promise():
+    first, copy, moved = Contender("b", "b:1", "first"), Contender("b", "b2:1", "copy"), Contender("b", "b3:1", "first")
+    assert must_promise({"b", "c"}, {"c": "c:1"}, [first], [copy]) == [first, copy, Contender("c", "c:1")]
+    assert must_promise({"b"}, {}, [first], [moved]) == [moved]
+    assert must_promise(set(), {}, [first], [copy]) == []
+
+
+def test_a_silent_member_stays_a_contender_until_another_is_heard_under_its_name():
+    first, successor = Contender("b", "b:1", "first"), replica("b", lock_id="second")
+    assert contenders_among([], [first]) == [first]
+    assert contenders_among([successor], [first]) == [Contender("b", successor.address, "second")]
