@@ -15,6 +15,9 @@ from agent.settings.secrets import Secrets
 from agent.system.processes import signal_all
 from agent.wire.lsn import format_lsn
 
+_FILL_WAL = "select count(pg_logical_emit_message(true, 'pgpod', repeat(' ', %s))) from generate_series(1, %s)"
+_FILLER_BYTES = 32 << 10
+_FILL_SECONDS = 1
 _SIZE_SECONDS = 10
 _SIZE = "select sum(pg_database_size(oid))::bigint as bytes from pg_database"
 # PostgreSQL keeps pending_restart set for a parameter that was added to its files and then removed again.
@@ -99,6 +102,15 @@ class LocalDatabase:
             await session.query("checkpoint", timeout=timeout)
             if switch_wal:
                 await session.query("select pg_switch_wal()")
+        finally:
+            session.close()
+
+    async def fill_wal_segment(self, size: int) -> None:
+        session = self._connect()
+        try:
+            # The transaction never commits, so no logical consumer sees the messages, and no replica is waited for.
+            await session.query("begin")
+            await session.query(_FILL_WAL, [_FILLER_BYTES, size // _FILLER_BYTES], timeout=_FILL_SECONDS)
         finally:
             session.close()
 

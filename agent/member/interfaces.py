@@ -323,6 +323,9 @@ class Database(Protocol):
     async def checkpoint(self, timeout: float, *, switch_wal: bool = False) -> None:
         """On a standby, a restartpoint."""
 
+    async def fill_wal_segment(self, size: int) -> None:
+        """Writes about that many bytes of WAL that change nothing."""
+
     async def write_wal_record(self) -> None: ...
 
     async def resume_replay(self) -> None: ...

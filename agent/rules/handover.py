@@ -12,6 +12,12 @@ from agent.wire.errors import Code, Refusal
 from agent.wire.peer import Report, TakeOverRequest
 from agent.wire.status import Phase, Role
 
+# Page and record headers take half a percent.
+_SHARE_WITHOUT_HEADERS = 0.99
+_SPARE_BYTES = 128 << 10
+_SECONDS_UNTIL_SHUTDOWN = 0.5
+_LEAST_WORTH_FILLING = 1 << 20
+
 
 def why_not_candidate(me: Report, other: Report, control: ControlView) -> str | None:
     """A member that is named need not have PGPOD_CANDIDATE."""
@@ -69,3 +75,11 @@ def wait_for_outcome(handover: Handover, control: ControlView) -> Wait:
     if control.lease:
         return Wait(reason, Phase.WAITING_FOR_CONTROL_PLANE)
     return Wait(f"{reason}; if it is gone for good, run `pgpod promote --force`")
+
+
+def wal_to_fill(position: int, segment_size: int, bytes_per_second: float) -> int:
+    """With an archive, a shutdown pads the current segment, and the replicas must store all of it before one can be
+    promoted. This much can be written beforehand, and still leaves room for what clients write until then."""
+    room = segment_size - position % segment_size
+    size = int(room * _SHARE_WITHOUT_HEADERS - _SPARE_BYTES - bytes_per_second * _SECONDS_UNTIL_SHUTDOWN)
+    return size if size >= _LEAST_WORTH_FILLING else 0

@@ -70,6 +70,8 @@ class Intent(InternalModel):
     """Handovers to this member that it must never obey."""
     took_over: str | None = None
     """The last handover that it did obey."""
+    handed_timeline: int = 0
+    """Its last promotion began this timeline, and was a handover."""
     lost_wal: tuple[int, int] | None = None
     """This data was written up to that timeline and position, and came back with less."""
     has_wal_gap: bool = False
@@ -84,6 +86,10 @@ class Intent(InternalModel):
     @property
     def wants_writes(self) -> bool:
         return self.role is Role.PRIMARY and not self.handover and not self.is_fenced
+
+    @property
+    def is_handed_over(self) -> bool:
+        return self.role is Role.PRIMARY and 0 < self.handed_timeline == self.led_timeline
 
     @property
     def is_held_for_inspection(self) -> bool:
@@ -116,6 +122,7 @@ class Intent(InternalModel):
             lineage=dict(sorted((self.lineage | {timeline: promotion_id}).items())[-_PROMOTION_IDS_KEPT:]),
             reserved=max(self.reserved, Reservation(timeline=timeline, by=name), key=lambda held: held.timeline),
             took_over=handover_id or self.took_over,
+            handed_timeline=timeline if handover_id else 0,
             lost_wal=None,
             is_diverged=False,
             has_stray_wal=False,
@@ -129,7 +136,7 @@ class Intent(InternalModel):
 
     def promotion_undone(self, before: "Intent") -> "Intent":
         """The disk refused the promotion's intent, so PostgreSQL was never told."""
-        undone = ("led_timeline", "lineage", "took_over", "lost_wal", "is_diverged", "has_stray_wal")
+        undone = ("led_timeline", "lineage", "took_over", "handed_timeline", "lost_wal", "is_diverged", "has_stray_wal")
         return self.following(None)._replace(**{name: getattr(before, name) for name in undone})
 
     def with_fence(self, is_fenced: bool) -> "Intent":

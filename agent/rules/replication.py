@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from agent.rules import timings
 from agent.rules.intent import Intent
-from agent.wire.peer import KnownMember
+from agent.wire.peer import KnownMember, Report
 from agent.wire.status import Role
 
 SLOT_PREFIX = "pgpod_"
@@ -36,6 +36,17 @@ class WalSource:
     """Only of a primary."""
     ips: tuple[str, ...] = field(default=(), compare=False)
     """Where the first endpoint's name led when this session of its agent answered. DNS may still say otherwise."""
+    handover_fork: tuple[int, int] | None = None
+    """If a handover made it the primary: the timeline before its own, and where that ended."""
+
+
+def handover_fork(report: Report) -> tuple[int, int] | None:
+    if not report.is_handed_over:
+        return None
+    if report.timeline < report.led_timeline:
+        # PostgreSQL is still being promoted, and has replayed all that there is.
+        return report.timeline, report.replayed
+    return report.forks[-1] if report.forks else None
 
 
 @dataclass(frozen=True)
@@ -89,10 +100,17 @@ class Detachment:
         return self.is_detached and (self.is_taking_over or is_candidate)
 
 
-def application_name(name: str, own_timeline: int, source: WalSource) -> str:
+def is_before_handover(own_timeline: int, wal_end: int | None, source: WalSource) -> bool:
+    """Whether a standby has no WAL past the source's fork, and can get none: the old primary stopped there."""
+    fork = source.handover_fork
+    return bool(fork and wal_end and own_timeline == fork[0] and wal_end <= fork[1])
+
+
+def application_name(name: str, own_timeline: int, wal_end: int | None, source: WalSource) -> str:
     """A standby reports its own end as flushed, even past a fork, and would confirm commits that it never got.
-    So until it is on the primary's timeline, it streams under a name that does not count."""
-    return f"(older timeline) {name}" if source.is_synchronous and own_timeline < source.timeline else name
+    So while it may be past the fork, it streams under a name that does not count."""
+    may_be_past_fork = own_timeline < source.timeline and not is_before_handover(own_timeline, wal_end, source)
+    return f"(older timeline) {name}" if source.is_synchronous and may_be_past_fork else name
 
 
 def replication_settings(
@@ -105,12 +123,14 @@ def replication_settings(
     *,
     is_candidate: bool,
     has_new_primary: bool,
+    wal_end: int | None = None,
 ) -> ReplicationSettings:
     number = sync.number if intent.role is Role.REPLICA else sync.required
     # A standby carries the synchronous setting too, so that it is in force from the first commit after a promotion.
     wanted = ReplicationSettings(number, sync.names if number else ())
     if intent.role is not Role.REPLICA:
-        return wanted
+        # A promotion would ask the archive three times for history files, and never be given one.
+        return replace(wanted, ignores_archive=intent.role is Role.PRIMARY)
     is_detached = detachment.is_detached
     if upstream and intent.refuses_primary_of(upstream.timeline):
         upstream = None
@@ -119,15 +139,18 @@ def replication_settings(
             wanted,
             endpoints=source.endpoints,
             ips=source.ips,
-            application_name=application_name(name, timeline, source),
+            application_name=application_name(name, timeline, wal_end, source),
             slot="" if is_detached else slot_name(name),
         )
+    # A primary that a fast failover has replaced may still archive WAL that its successor lacks.
+    distrusts_archive = intent.detached_from is not None and not upstream
+    # Commits may wait for this standby, and each look into the archive starts a process.
+    is_in_handover = has_new_primary and source is not None and is_before_handover(timeline, wal_end, source)
     return replace(
         wanted,
         retries_quickly=is_detached or has_new_primary,
         # On a busy machine even a refusal from the archive takes so long that replay is never seen idle.
-        # A primary that a fast failover has replaced may still archive WAL that its successor lacks.
-        ignores_archive=is_detached or (intent.detached_from is not None and not upstream),
+        ignores_archive=is_detached or distrusts_archive or is_in_handover,
         ignores_apply_delay=detachment.must_replay_everything(is_candidate=is_candidate),
     )
 

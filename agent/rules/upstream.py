@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from agent.rules.divergence import superseded_by
+from agent.rules.divergence import clashes, history_of, in_same_cluster, superseded_by
 from agent.rules.intent import Intent
 from agent.rules.replication import WalSource
 from agent.wire.peer import DataState, Report, VoteRequest
@@ -52,6 +52,18 @@ def live_primary(me: Report, others: Sequence[Report], intent: Intent, recorded_
     return next((primary for primary in primaries if not superseded_by(primary, witnesses)), None)
 
 
+def incoming_primary(me: Report, others: Sequence[Report], intent: Intent) -> Report | None:
+    """A member that a handover is promoting, and whose first commit will wait for a replica like this one."""
+    if not me.is_standby or not me.is_candidate or intent.has_stray_wal:
+        return None
+    for other in in_same_cluster(me, others):
+        is_being_promoted = other.is_handed_over and other.may_write and other.timeline < other.led_timeline
+        has_my_wal = other.timeline == me.timeline and 0 < (me.wal_end or 0) <= other.replayed
+        if is_being_promoted and other.is_synchronous and has_my_wal and not superseded_by(other, [me, *others]):
+            return None if clashes(history_of(me), intent.lineage, other) else other
+    return None
+
+
 def why_primary_is_foreign(
     me: Report, others: Sequence[Report], intent: Intent, recorded_system_id: str | None
 ) -> str | None:
@@ -76,6 +88,8 @@ def may_cascade(me: Report, intent: Intent, primary: Report, chosen: Report, its
 
 def keeps_source(source: WalSource, me: Report, intent: Intent, now_there: Report | None) -> bool:
     """With no live primary. One that only restarts is found again by PostgreSQL, even while its agent is silent."""
+    if now_there and now_there.session == source.session and now_there.is_handed_over and now_there.may_write:
+        return True
     return source.address == intent.upstream and (not now_there or now_there.system_id == me.system_id)
 
 

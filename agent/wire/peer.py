@@ -122,6 +122,8 @@ class Report(Model):
     logical_slots: tuple[LogicalSlot, ...] | None = None
     """None while its server does not answer."""
     copies_logical_slots: bool = False
+    is_handed_over: bool = False
+    """It was given `led_timeline` by a primary that had shut down, so the timeline before it has ended for good."""
 
     @field_validator("phase", mode="before")
     @classmethod

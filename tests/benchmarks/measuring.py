@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.harness.tools import program
+from tests.harness.tools import postgres_bindir, program
 
 COMMIT_INTERVAL = 0.005
 _LONGEST_WAIT = 60
@@ -74,6 +74,10 @@ class Writer:
                     connection.execute("INSERT INTO bench VALUES ('commit')")
                     self._commits.append((time.monotonic(), self._connections))
                     time.sleep(COMMIT_INTERVAL)
+
+
+def pgbench(port, *arguments):
+    return [postgres_bindir() / "pgbench", "-h", "127.0.0.1", "-p", str(port), "-U", "postgres", *arguments]
 
 
 def requests_per_second(url, connections, seconds=1):

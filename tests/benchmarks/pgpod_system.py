@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import agent
 from agent.postgres.layout import run_directory_name
 from tests.benchmarks.systems import System
 from tests.harness.kube import Namespace
@@ -18,7 +19,7 @@ _TOKEN = "benchmark-token"
 class Pgpod(System):
     status_path, ready_path = "/pg/status", "/readyz"
 
-    def __init__(self, directory, size, api_server=None, *, archives=False):
+    def __init__(self, directory, size, api_server=None, *, archives=False, is_synchronous=False):
         super().__init__(directory, size)
         self._env = {
             "PATH": os.environ["PATH"],
@@ -27,6 +28,8 @@ class Pgpod(System):
             "PGPOD_REPLICATION_PASSWORD": "benchmark-replication",
             "POSTGRES_PASSWORD": "benchmark-superuser",
             "POSTGRES_HOST_AUTH_METHOD": "trust",
+            "PYTHONPATH": str(Path(agent.__file__).parents[1]),
+            "PGPOD_SYNCHRONOUS_REPLICAS": str(int(is_synchronous)),
             "PGPOD_ARCHIVE": str(directory / "archive") if archives else "",
         }
         if api_server:

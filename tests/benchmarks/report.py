@@ -9,6 +9,7 @@ from tests.harness.manual import DOCS, write_section
 
 PGPOD, LEASE, BY_HAND = "pgpod", "pgpod, Lease", "by hand"
 ARCHIVE, BOTH = "pgpod, archive", "pgpod, Lease, archive"
+DEPLOYED = "pgpod, Lease, archive, synchronous"
 PATRONI, TUNED = "Patroni", "Patroni, tuned"
 EXPORTER, PATRONI_AND_EXPORTER = "postgres_exporter", "Patroni + exporter"
 PGBACKREST, TENTH = "pgBackRest", "a tenth of that"
@@ -30,6 +31,8 @@ class Figure:
 
 FIGURES = {
     "switchover": Figure("Switchover write gap", "s", {PATRONI: 0.2, BY_HAND: 2}),
+    "deployed": Figure("Switchover as deployed, write gap", "s", {PATRONI: 0.25}),
+    "under pgbench": Figure("The same under pgbench", "s", {}),
     "streaming again": Figure("Old primary streaming again", "s", {PATRONI: 0.25}),
     "postmaster killed": Figure("Write gap, postmaster killed", "s", {TUNED: 0.5}),
     "pod lost": Figure("Write gap, primary's pod lost", "s", {}, limit=11.5),
@@ -87,7 +90,7 @@ class Results:
 
         pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "pgpod", "font.size": 9})
         keys = [key for key in FIGURES if key in self.samples]
-        chart, grid = pyplot.subplots((len(keys) + 2) // 3, 3, figsize=(11, 6.5), layout="constrained")
+        chart, grid = pyplot.subplots((len(keys) + 2) // 3, 3, figsize=(11, 7.8), layout="constrained")
         for axes in grid.flat:
             axes.set_visible(False)
         for key, axes in zip(keys, grid.flat, strict=False):

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,11 +11,23 @@ from contextlib import ExitStack
 import pytest
 
 from tests.benchmarks import measuring
-from tests.benchmarks.measuring import Writer, ask, moment_when, signal_all
+from tests.benchmarks.measuring import Writer, ask, moment_when, pgbench, signal_all
 from tests.benchmarks.patroni_system import Patroni, etcd, postgres_exporter
 from tests.benchmarks.pgpod_system import Pgpod
-from tests.benchmarks.report import ARCHIVE, BOTH, BY_HAND, EXPORTER, LEASE, PATRONI, PATRONI_AND_EXPORTER, PGPOD, TUNED
+from tests.benchmarks.report import (
+    ARCHIVE,
+    BOTH,
+    BY_HAND,
+    DEPLOYED,
+    EXPORTER,
+    LEASE,
+    PATRONI,
+    PATRONI_AND_EXPORTER,
+    PGPOD,
+    TUNED,
+)
 from tests.benchmarks.systems import ByHand, moment_it_streams
+from tests.harness.daemon import Daemon
 from tests.harness.kube import ApiServer
 from tests.harness.outside import request
 
@@ -22,6 +35,7 @@ RUNS = int(os.environ.get("BENCH_RUNS", 5))
 IDLE_SECONDS = 8 * RUNS
 SCRAPES = 20 * RUNS
 STEADY_SECONDS = 11
+LOAD_SECONDS = 3
 _DIVERGED_ROWS = "SELECT count(*) FROM bench WHERE note = 'diverged'"
 
 
@@ -32,12 +46,17 @@ def etcd_address(scratch):
 
 
 @pytest.fixture(scope="module")
-def systems(scratch, etcd_address):
+def api_server(scratch):
+    (scratch / "api").mkdir()
+    with ApiServer(scratch / "api") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def systems(scratch, etcd_address, api_server):
     """Gives a cluster of three by its name, and starts it at first use."""
     started = {}
     with ExitStack() as stack:
-        (scratch / "api").mkdir()
-        api_server = stack.enter_context(ApiServer(scratch / "api"))
 
         def make(name):
             directory = scratch / re.sub(r"\W+", "-", name.lower())
@@ -126,6 +145,33 @@ def test_switchover(systems, results, name):
             results.record("switchover", name, writer.gap())
             results.record("streaming again", name, streams.result() - asked)
         assert system.primary() is new
+
+
+@pytest.mark.parametrize("name", [DEPLOYED, PATRONI])
+def test_switchover_as_deployed(scratch, etcd_address, api_server, results, name):
+    """On clusters of their own, since pgbench's WAL would lengthen the rewinds that are measured below."""
+    if name == DEPLOYED:
+        system = Pgpod(scratch / "deployed", 3, api_server, archives=True, is_synchronous=True)
+    else:
+        system = Patroni(scratch / "bare-patroni", 3, etcd_address)
+
+    def gap_of_switchover(old):
+        with writer_of(system) as writer:
+            system.switch_over(old, system.nodes[system.nodes.index(old) - 1])
+            return writer.gap()
+
+    with system:
+        if name == DEPLOYED:
+            moment_when(system.has_backup, "the first backup", 0.1)
+        for old in primaries_at_rest(system):
+            results.record("deployed", name, gap_of_switchover(old))
+        subprocess.run(pgbench(system.settle().pgport, "-iq", "-s5"), check=True, capture_output=True, timeout=120)
+        for old in primaries_at_rest(system):
+            load = Daemon(pgbench(old.pgport, "-n", "-c8", "-T60"), scratch / "pgbench.log")
+            time.sleep(LOAD_SECONDS)
+            assert load.is_running, load.output()
+            results.record("under pgbench", name, gap_of_switchover(old))
+            load.kill()
 
 
 def test_postmaster_killed(systems, results):

@@ -106,6 +106,9 @@ class FakeDatabase:
     async def checkpoint(self, timeout, *, switch_wal=False):
         await self._query(lambda server: server.checkpoint(), timeout=timeout, seconds=0.05, writes=True)
 
+    async def fill_wal_segment(self, size):
+        await self.write_wal_record()
+
     async def write_wal_record(self):
         def write(server):
             if server.is_standby:

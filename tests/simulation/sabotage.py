@@ -76,7 +76,7 @@ SABOTAGES = {
         also=Sabotage("rules.votes", "if intent.reserved.timeline >= request.timeline and", "if False and"),
     ),
     "older-timeline-name": Sabotage(
-        "rules.replication", "source.is_synchronous and own_timeline < source.timeline", "False", _synchronous
+        "rules.replication", "source.is_synchronous and may_be_past_fork", "False", _synchronous
     ),
     "handover-replay": Sabotage("rules.handover", "return replayed >= request.report.position", "return True"),
     "former-primary-asks": Sabotage(

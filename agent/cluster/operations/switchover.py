@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from agent.client import CallFailed
 from agent.cluster.control.plane import ControlPlane
+from agent.cluster.operations.preparation import shorten_shutdown
 from agent.cluster.operations.promotion import until_primary
 from agent.cluster.operations.runner import OperationRun, Result
 from agent.cluster.operations.slot_handover import hand_over_logical_slots
 from agent.cluster.peers.registry import PeerRegistry, PollResult
 from agent.cluster.peers.reports import ReportBuilder
 from agent.member.member import Member
-from agent.postgres.session import SqlError
 from agent.rules import handover as rules
 from agent.rules.intent import Handover, Intent
 from agent.rules.successor import next_timeline, why_unfit
@@ -104,9 +104,7 @@ class Switchover:
         member, share = self._member, _SHARE_OF_LIMITS_AT_EXIT if is_exiting else 1
         address = self._peers.source(candidate).address
         run.step("checkpoint")
-        # It only leaves the shutdown less to write, so the switchover goes on without it.
-        with suppress(SqlError):
-            await member.database.checkpoint(_CHECKPOINT_AT_EXIT_SECONDS if is_exiting else _CHECKPOINT_SECONDS)
+        await shorten_shutdown(member, _CHECKPOINT_AT_EXIT_SECONDS if is_exiting else _CHECKPOINT_SECONDS)
         await hand_over_logical_slots(member, self._peers, candidate, run, is_exiting=is_exiting)
         run.step("catch up")
         await self._wait_for_catch_up(candidate, _CATCH_UP_SECONDS * share)

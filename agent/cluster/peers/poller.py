@@ -45,6 +45,8 @@ class PeerPoller:
         )
         # A handover has its own calls, and every other would lengthen the gap in writes.
         is_opening = intent.wants_writes and member.postmaster.is_alive and not observer.is_primary
+        # Unless its first commit will wait for a replica, which can connect meanwhile.
+        is_opening &= not (intent.is_handed_over and member.sync_standbys.number)
         if summary != self._announced and not intent.handover and not is_opening:
             self._announced, self._must_announce = summary, True
             self.task.wake()

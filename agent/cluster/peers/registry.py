@@ -15,7 +15,7 @@ from agent.cluster.shared_state import SharedStateStore
 from agent.control.interfaces import Network
 from agent.member.member import Member
 from agent.rules import timings
-from agent.rules.replication import WalSource
+from agent.rules.replication import WalSource, handover_fork
 from agent.rules.shared import with_forgotten
 from agent.rules.witness import addressed_to
 from agent.system import clock
@@ -164,11 +164,11 @@ class PeerRegistry:
             endpoints.insert(0, join_address(split_address(address)[0], split_address(report.pg_address)[1]))
         unique = tuple(dict.fromkeys(endpoints))
         lock_id = report.lock_id if report.is_primary else None
-        peer = self.peer(address)
+        peer, fork = self.peer(address), handover_fork(report)
         is_same_host = split_address(unique[0])[0] == split_address(address)[0]
         ips = peer.ips if peer.answered_session == report.session and is_same_host and address == report.address else ()
         return WalSource(
-            report.name, address, unique, report.timeline, report.session, report.is_synchronous, lock_id, ips
+            report.name, address, unique, report.timeline, report.session, report.is_synchronous, lock_id, ips, fork
         )
 
     def hear(self, report: Report, dialled: str | None = None) -> None:

@@ -115,6 +115,7 @@ class ReportBuilder:
             final_for=self._final_for,
             last_primary=self._last_primary,
             logical_slots=member.slot_directions.mark_stale(sample.logical_slots) if sample else None,
+            is_handed_over=intent.is_handed_over,
             copies_logical_slots=sample.copies_logical_slots if sample else False,
         )
 

@@ -67,7 +67,9 @@ class UpstreamSelector:
             chosen = self._follow(me, primary, others)
         else:
             failure = rules.why_primary_is_foreign(me, others, member.intent, recorded)
-            chosen = Upstream(self._last_source(me), failure=failure, absence=self._describe_absence())
+            incoming = rules.incoming_primary(me, others, member.intent)
+            source = self._peers.source(incoming) if incoming else self._last_source(me)
+            chosen = Upstream(source, failure=failure, absence=self._describe_absence())
         before = self._upstream.value
         # New IP addresses alone are no reason to change primary_conninfo, which would end a working stream.
         source = before.source if chosen.source == before.source and chosen.primary == before.primary else chosen.source

@@ -42,6 +42,7 @@ class ConfigManager:
             member.sync_standbys,
             is_candidate=member.settings.candidate,
             has_new_primary=clock.now() < self.retries_quickly_until,
+            wal_end=member.observer.wal_end_position,
         )
         awaited = ",".join(map(slot_name, member.slot_directions.awaited))
         return replication, member.archive.parameters() | ({AWAITED_SLOTS: awaited} if awaited else {})
@@ -63,7 +64,8 @@ class ConfigManager:
         upstream = member.upstream
         if (upstream.source, upstream.primary) != self._sources:
             self._sources = upstream.source, upstream.primary
-            if upstream.primary and not member.observer.is_streaming:
+            is_new = upstream.primary or (upstream.source and upstream.source.handover_fork)
+            if is_new and not member.observer.is_streaming:
                 self.retries_quickly_until = clock.now() + _NEW_PRIMARY_SECONDS
         try:
             if (wanted := self._for_role()) != self._written:

@@ -10,6 +10,7 @@ from agent.rules.handover import (
     has_shutdown_checkpoint,
     ranked_candidates,
     wait_for_outcome,
+    wal_to_fill,
     why_not_candidate,
 )
 from agent.rules.intent import Handover, Intent
@@ -90,3 +91,15 @@ def test_force_is_advised_only_where_it_can_settle_a_handover():
     alone, leased = wait_for_outcome(handover, NAMES_ME), wait_for_outcome(handover, under_lease(observed()))
     assert "--force" in alone.reason and alone.phase is Phase.WAITING_FOR_PEERS
     assert "--force" not in leased.reason and leased.phase is Phase.WAITING_FOR_CONTROL_PLANE
+
+
+@pytest.mark.parametrize("used", [0, 1 << 20, 12 << 20])
+@pytest.mark.parametrize("rate", [0, 4 << 20])
+def test_a_segment_is_filled_up_to_what_clients_still_need(used, rate):
+    segment = 16 << 20
+    left = segment - used - wal_to_fill(5 * segment + used, segment, rate)
+    assert rate / 2 < left < rate / 2 + (512 << 10)
+
+
+def test_a_segment_that_is_nearly_full_or_fills_quickly_by_itself_is_left_alone():
+    assert wal_to_fill((16 << 20) - 4096, 16 << 20, 0) == wal_to_fill(0, 16 << 20, 100 << 20) == 0

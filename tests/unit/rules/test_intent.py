@@ -52,7 +52,7 @@ TRANSITIONS = {
     "an obeyed handover is remembered": (
         REPLICA,
         lambda i: i.promoted(3, "a", "three", "9.a"),
-        ON_THIRD | {"took_over": "9.a"},
+        ON_THIRD | {"took_over": "9.a", "handed_timeline": 3},
     ),
     "a promotion never lowers a reservation": (PRIMARY, lambda i: i.promoted(1, "a", "one"), {}),
     "an undone promotion keeps its number reserved": (

@@ -9,6 +9,7 @@ from agent.rules.replication import (
     SyncStandbys,
     WalSource,
     application_name,
+    handover_fork,
     replication_settings,
     slot_name,
     still_members,
@@ -17,6 +18,7 @@ from agent.rules.replication import (
 from agent.rules.timings import FORGET_MEMBER
 from agent.wire.peer import KnownMember
 from agent.wire.status import Role
+from tests.harness.reports import ON_TIMELINE_2, primary, replica
 
 SOURCE = WalSource("b", "b:8000", ("b:5432",), 1, "b", True, ips=("192.0.2.1",))
 VOTER = WalSource("c", "c:8000", ("c:5432",), 1, "c", False)
@@ -38,13 +40,29 @@ def test_different_members_never_share_a_slot_and_every_name_is_valid():
 
 def test_a_standby_confirms_no_commit_until_it_is_on_the_primarys_timeline():
     later = replace(SOURCE, timeline=2)
-    assert application_name("a", 1, later) != "a"
-    assert application_name("a", 2, later) == application_name("a", 1, replace(later, is_synchronous=False)) == "a"
+    assert application_name("a", 1, 100, later) != "a"
+    assert application_name("a", 2, 100, later) == "a"
+    assert application_name("a", 1, 100, replace(later, is_synchronous=False)) == "a"
+
+
+def test_after_a_handover_a_standby_that_is_known_not_to_be_past_the_fork_confirms_at_once():
+    handed = replace(SOURCE, timeline=3, handover_fork=(2, 100))
+    assert application_name("a", 2, 100, handed) == application_name("a", 2, 99, handed) == "a"
+    for timeline, wal_end in [(2, 101), (1, 50), (2, 0), (2, None)]:
+        assert application_name("a", timeline, wal_end, handed) != "a"
+
+
+def test_only_a_handover_ends_a_timeline_for_good():
+    assert handover_fork(primary("b", 150, **ON_TIMELINE_2)) is None
+    assert handover_fork(primary("b", 150, **ON_TIMELINE_2, is_handed_over=True)) == (1, 100)
+    assert handover_fork(replica("b", 100, led_timeline=2, is_handed_over=True)) == (1, 100)
 
 
 def test_a_primary_streams_from_nobody_and_names_standbys_only_if_it_waits_for_them():
-    assert settings_of(Intent(role=Role.PRIMARY)) == ReplicationSettings(1, ("b", "c"))
-    assert settings_of(Intent(role=Role.PRIMARY), sync=SyncStandbys(0, ("b",))) == ReplicationSettings()
+    assert settings_of(Intent(role=Role.PRIMARY)) == ReplicationSettings(1, ("b", "c"), ignores_archive=True)
+    assert settings_of(Intent(role=Role.PRIMARY), sync=SyncStandbys(0, ("b",))) == ReplicationSettings(
+        ignores_archive=True
+    )
 
 
 def test_a_standby_carries_the_quorum_so_that_it_holds_from_the_first_commit_after_a_promotion():

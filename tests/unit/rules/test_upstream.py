@@ -2,9 +2,16 @@
 
 from agent.rules.intent import Intent
 from agent.rules.replication import WalSource
-from agent.rules.upstream import has_lost_its_data, keeps_source, live_primary, may_cascade, why_primary_is_foreign
+from agent.rules.upstream import (
+    has_lost_its_data,
+    incoming_primary,
+    keeps_source,
+    live_primary,
+    may_cascade,
+    why_primary_is_foreign,
+)
 from agent.wire.status import Role
-from tests.harness.reports import blank, primary, replica
+from tests.harness.reports import ON_TIMELINE_2, blank, primary, replica, standby
 from tests.harness.tables import table
 
 REPLICA, REINIT = Intent(role=Role.REPLICA), Intent(role=Role.REPLICA, reinit="set_aside")
@@ -79,3 +86,32 @@ def test_a_silent_primary_stays_the_source_until_the_intent_or_the_cluster_at_it
     assert keeps_source(source, replica("a"), intent, None) and keeps_source(source, replica("a"), intent, replica("b"))
     assert not keeps_source(source, replica("a"), intent, blank("b"))
     assert not keeps_source(source, replica("a"), intent.following("c:8000"), None)
+
+
+def being_promoted(**changes):
+    fields = {"role": Role.PRIMARY, "may_write": True, "led_timeline": 2, "is_handed_over": True}
+    return replica("b", 100, **fields | {"is_synchronous": True} | changes)
+
+
+@table(
+    ("me", "others", "is_followed"),
+    {
+        "the successor of a handover": (standby("c", 100), [being_promoted()], True),
+        "not the winner of an election": (standby("c", 100), [being_promoted(is_handed_over=False)], False),
+        "not where no commit waits": (standby("c", 100), [being_promoted(is_synchronous=False)], False),
+        "not one that has lost the role": (standby("c", 100), [being_promoted(may_write=False)], False),
+        "not by a standby with more WAL": (standby("c", 101), [being_promoted()], False),
+        "nor by one that cannot tell": (standby("c", 100, wal_end=None), [being_promoted()], False),
+        "not of another cluster": (standby("c", 100), [being_promoted(system_id="8")], False),
+        "not one that is replaced": (standby("c", 100), [being_promoted(), primary("d", timeline=3)], False),
+    },
+)
+def test_a_standby_connects_early_only_to_the_successor_of_a_handover(me, others, is_followed):
+    assert (incoming_primary(me, others, REPLICA) is not None) == is_followed
+
+
+def test_a_standby_that_connected_early_stays_until_it_hears_how_the_promotion_ended():
+    me, source = standby("c", 120, **ON_TIMELINE_2), WalSource("b", "b:8000", ("b:5432",), 1, "b", True)
+    assert keeps_source(source, me, REPLICA, being_promoted())
+    assert not keeps_source(source, me, REPLICA, being_promoted(may_write=False))
+    assert not keeps_source(source, me, REPLICA, being_promoted(session="restarted"))

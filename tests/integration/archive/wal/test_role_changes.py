@@ -191,3 +191,31 @@ def test_a_rewind_takes_wal_from_the_archive_and_diverged_wal_stays_out_of_it(cl
     [saved] = old.state.glob("set-aside/*")
     assert {*diverged} <= {*os.listdir(saved)}
     assert Scrape(old)("archive_fetched_files_total") >= 1
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_a_switchover_fills_the_segment_beforehand_and_no_logical_consumer_sees_that(cluster):
+    settings = {"PGPOD_ARCHIVE": str(cluster.root / "archive"), "PGPOD_SYNCHRONOUS_REPLICAS": "1"}
+    old, new, other = cluster.form(3, **settings, POSTGRES_INITDB_ARGS="--wal-segsize=16")
+    old.sql("ALTER SYSTEM SET wal_level = logical")
+    old.post("/pg/restart").ok()
+    cluster.settle()
+    first_backup(old)
+    old.sql("SELECT pg_create_logical_replication_slot('consumer', 'test_decoding')")
+    segment = old.value("SELECT pg_walfile_name(pg_current_wal_lsn())")
+
+    with old.connect() as consumer:
+        os.kill(startup := new.value("SELECT pid FROM pg_stat_activity WHERE backend_type = 'startup'"), signal.SIGSTOP)
+        try:
+            assert old.post("/cluster/switchover", {"candidate": new.name}).code == "no_candidate"
+        finally:
+            os.kill(startup, signal.SIGCONT)
+        name, offset = consumer.execute("SELECT * FROM pg_walfile_name_offset(pg_current_wal_lsn())").fetchone()
+        assert name == segment and offset > 15 << 20
+        changes = consumer.execute("SELECT data FROM pg_logical_slot_peek_changes('consumer', NULL, NULL)").fetchall()
+        assert not [change for (change,) in changes if "message" in change]
+
+    switch_over(old, new)
+    write(new, "after")
+    assert "(older timeline)" not in other.logs()

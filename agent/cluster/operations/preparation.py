@@ -1,0 +1,23 @@
+"""Does, while writes still go on, the work that the primary's shutdown would do while they are stopped."""
+
+from contextlib import suppress
+
+from agent.member.member import Member
+from agent.postgres.session import SqlError
+from agent.rules.handover import wal_to_fill
+from agent.system import clock
+
+
+async def shorten_shutdown(member: Member, timeout: float) -> None:
+    """A switchover needs none of it, and goes on if it fails."""
+    database, observer = member.database, member.observer
+    before, deadline = observer.sample, clock.now() + timeout
+    with suppress(SqlError):
+        await database.checkpoint(timeout)
+        if not member.settings.archives or not before or not (after := await observer.refresh()):
+            return
+        rate = (after.position - before.position) / max(after.taken_at - before.taken_at, 0.01)
+        if size := wal_to_fill(after.position, observer.segment_size, rate):
+            await database.fill_wal_segment(size)
+            # Near the end of a segment, a checkpoint also creates the next one.
+            await database.checkpoint(max(deadline - clock.now(), 0.1))
