@@ -11,6 +11,7 @@ import agent
 from agent.api.listener import Listener
 from agent.app import Agent
 from agent.archive.service import Archive, ArchiveView
+from agent.cluster.control.lingering import linger
 from agent.control.interfaces import LeaseBackend
 from agent.control.kubernetes.leases import KubernetesLeaseStore
 from agent.control.kubernetes.pods import Pods
@@ -88,12 +89,15 @@ class _Process:
         self._checked = checked
         self._local = local = Installation(settings, secrets, layout, checked.programs, children, config)
         self._network = PodNetwork(settings, secrets, checked.certificates)
+        self._backend = (
+            LeaseBackend(KubernetesLeaseStore(api, settings.cluster), Pods(api, settings.cluster)) if api else None
+        )
         self._agent = core = Agent(
             settings,
             secrets,
             build_host(local, database, self._open_archive),
             self._network,
-            LeaseBackend(KubernetesLeaseStore(api, settings.cluster), Pods(api, settings.cluster)) if api else None,
+            self._backend,
             until_bootstrapped=until_bootstrapped,
         )
         self._declared = DeclaredObjects(core.member, layout)
@@ -147,6 +151,8 @@ class _Process:
             await self._agent.run(
                 told_to_stop, *self._optional_tasks, self._reloader.task, self._inspection.task, self._declared.task
             )
+        if self._backend:
+            await linger(self._agent.member, self._backend.discovery)
 
     async def _close(self) -> None:
         self._metrics.close()
