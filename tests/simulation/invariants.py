@@ -274,7 +274,10 @@ class Invariants:
     def _note_promise(self, pod, message):
         seconds, holder = orjson.loads(message.body)["seconds"], self._runs[message.sender]
         stored = self._world.store.lease
-        if stored and stored.holder and self._runs[pod.process].record == self._world.store.record:
+        run = self._runs[pod.process]
+        # A restore of the API server may bring back a record that this member wrote, and has since seen replaced.
+        is_last_writer = run.renewed_at == self._lease_written_at
+        if stored and stored.holder and is_last_writer and run.record == self._world.store.record:
             self._fail("a promise is kept", f"{pod} promises not to contend for the Lease, which it has just taken")
         if holder.permitted_until and self._world.store.record.get("lockId") in (None, _lock_id(message.sender)):
             self._promises[pod] = Promise(pod.process, message.sent_at, message.sent_at + seconds / pod.clock["rate"])
