@@ -40,8 +40,11 @@ def outcomes(options):
     if options.sabotage and options.seeds > 1:
         work = [family for family in work if sabotage.SABOTAGES[options.sabotage].matters_in(shape_of(family))]
     with ExitStack() as stack:
-        jobs = min(options.jobs, len(work))
-        each = stack.enter_context(multiprocessing.get_context("fork").Pool(jobs)).imap if jobs > 1 else map
+        each = map
+        if len(work) > 1:
+            # A process grows with each family, and every seed forks it.
+            pool = multiprocessing.get_context("fork").Pool(min(options.jobs, len(work)), maxtasksperchild=20)
+            each = stack.enter_context(pool).imap
         for family in each(run_family, work):
             yield from family
 
