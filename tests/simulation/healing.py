@@ -10,15 +10,17 @@ _ROUNDS_BEFORE_FORCE = 4
 
 def heal(world):
     person, end = _Person(world), world.now + _PATIENCE_SECONDS
-    began = world.now
+    began, rounds = world.now, 0
 
     def is_healed():
         return world.is_whole() and world.invariants.last_commit.at > began
 
     while not world.comes_true(is_healed, _ROUND_SECONDS, every=0.1):
-        if world.now > end:
+        # Each refusal may take 20 s, and the person must have had the chance to use force.
+        if world.now > end and rounds > _ROUNDS_BEFORE_FORCE + 1:
             stall(world, "the cluster heals", world.pods.values())
         person.help()
+        rounds += 1
     world.invariants.check_nothing_is_lost(world.primary.server)
     for pod in world.pods.values():
         world.invariants.check_data_is_whole(pod)
@@ -82,4 +84,23 @@ class _Person:
         if self._rounds_advised_to_force >= _ROUNDS_BEFORE_FORCE and world.limits.may_need_force:
             self._rounds_advised_to_force = 0
             world.count("excuse", "healing needs force")
-            world.call(self._by_wal()[0], "promote", force=True)
+            self._force()
+
+    def _force(self):
+        """The member with the most WAL may be unable to open: it was rewound to a primary that then lost WAL."""
+        world = self._world
+        for pod in self._by_wal():
+            call = world.call(pod, "promote", force=True)
+            if "delete lease" in call.error.get("message", ""):
+                self._begin_without_lease(pod)
+                return
+            if call.status != 500 or world.writers:
+                return
+
+    def _begin_without_lease(self, pod):
+        world = self._world
+        world.count("excuse", "healing needs the Lease deleted")
+        world.tell("the Lease is deleted, as the refusal advises")
+        world.store.delete_lease()
+        pod.kill()
+        pod.start()
