@@ -115,9 +115,7 @@ class Postmaster:
 
     def _on_lines(self, lines: list[str]) -> None:
         for record in parse_lines(lines):
-            # A standby that waits for WAL repeats its message up to ten times a second, so repeats are logged at debug
-            # level.
-            is_repeat = record.backend == "startup" and record.message == self._last_message
+            is_repeat = record.may_repeat and record.message == self._last_message
             self._last_message = record.message
             log.log(logging.DEBUG if is_repeat else record.level, "%s", record.message, extra={"fields": record.fields})
             is_from_server = record.backend in ("postmaster", "startup", "") or record.severity == "PANIC"

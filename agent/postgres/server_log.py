@@ -44,6 +44,12 @@ class ServerRecord:
         return self.backend == "postmaster" and (has_early_prefix or self.fields.get("sqlstate") in _BAD_SETTING)
 
     @property
+    def may_repeat(self) -> bool:
+        """A standby that waits for WAL says so up to ten times a second. A logical WAL sender that waits for a replica
+        warns at every commit."""
+        return self.backend == "startup" or (self.backend, self.severity) == ("walsender", "WARNING")
+
+    @property
     def backend(self) -> str:
         return str(self.fields.get("backend", ""))
 

@@ -72,6 +72,12 @@ def test_a_record_gathers_its_details_and_continuation_lines():
     assert (error.fields["client"], error.fields["application"]) == ("10.0.0.1(5000)", "shop")
 
 
+def test_only_the_messages_of_a_process_that_waits_count_as_repeats():
+    kinds = [("startup", "LOG"), ("walsender", "WARNING"), ("walsender", "ERROR"), ("client backend", "WARNING")]
+    records = parse_lines(f"\x1f7\x1f{backend}\x1f55000\x1f\x1f\x1f\x1f\x1f{label}:  x" for backend, label in kinds)
+    assert [record.may_repeat for record in records] == [True, True, False, False]
+
+
 def test_the_language_of_the_log_changes_neither_levels_nor_details():
     prefix = "\x1f7\x1fclient backend\x1f22012\x1f[local]\x1f[unbekannt]\x1fme\x1fdb\x1f"
     german, other = parse_lines([f"{prefix}FEHLER:  eins", f"{prefix}ASTUCE :  deux", f"{prefix}HATA:  üç"])
