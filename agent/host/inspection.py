@@ -10,6 +10,8 @@ from agent.host.database import LocalDatabase
 from agent.member.member import Member
 from agent.postgres import foreign_files, locations, tablespaces
 from agent.postgres.layout import Layout
+from agent.rules.logical_slots import UnreadSlots
+from agent.rules.logical_warnings import unread
 from agent.rules.replication import SLOT_PREFIX
 from agent.system import clock
 from agent.system.waiting import PeriodicTask
@@ -35,6 +37,7 @@ class Inspection:
         self._subscriptions: list[str] = []
         self._generation_without_subscriptions: int | None = None
         self._looked_at: object = None
+        self._unread = UnreadSlots()
         self.task = PeriodicTask("inspecting the data directory", self._inspect, _INTERVAL_SECONDS)
         member.changed.on_difference(lambda: member.observer.sample is not None, self.task.wake)
         member.warnings.add_source(lambda: member.host.config.warnings)
@@ -47,6 +50,8 @@ class Inspection:
             if self._member.postmaster.is_ready:
                 await asyncio.to_thread(self._look_at_disk)
         observer = self._member.observer
+        slots = sample.logical_slots if (sample := observer.sample) and sample.is_primary else ()
+        self._unread = self._unread.after(slots, observer.timeline, clock.now())
         if observer.sample and observer.data_generation != self._generation_without_subscriptions:
             await self._look_at_subscriptions()
 
@@ -104,11 +109,21 @@ class Inspection:
                 message=f"PostgreSQL may not read {self._unreadable[0]}, so backups of this member, clones of it and "
                 "rewinds against it fail; move that out of PGDATA, or change its owner",
             )
+        failover = {slot.name: slot for slot in sample.logical_slots if slot.is_failover and sample.is_primary}
+        for name, kept in failover.items():
+            if self._unread.is_abandoned(kept, member.observer.timeline, clock.now()):
+                yield unread(name)
         for slot in sample.slots:
             is_ours = slot["slotName"].startswith(SLOT_PREFIX) or slot["slotName"] == ARCHIVE_SLOT
             # On a replica a logical slot is either a copy, which has no reader, or has a warning of its own.
             is_copy = slot["slotType"] == "logical" and not sample.is_primary
-            if slot["restartLsn"] and not slot["active"] and not is_ours and not is_copy:
+            if (
+                slot["restartLsn"]
+                and not slot["active"]
+                and not is_ours
+                and not is_copy
+                and slot["slotName"] not in failover
+            ):
                 yield StatusWarning(
                     code=WarningCode.INACTIVE_SLOT,
                     message=f"nothing reads the replication slot {slot['slotName']}, which holds back WAL; if it is "

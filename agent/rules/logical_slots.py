@@ -15,6 +15,8 @@ STALL_SECONDS = 5
 """Consumers wait this long for a replica that receives nothing."""
 REPLACE_SECONDS = 30
 """A former primary's own slot may keep other slots from being copied for this long."""
+UNREAD_SECONDS = 60
+"""A consumer has this long to come back, as it must after each change of primary, before its slot is warned of."""
 _COPY_SECONDS = 1
 _IDLE_CONSUMER_SECONDS = 5
 # A new copy needs up to two confirmations, which consumers commonly send every 10 s.
@@ -120,6 +122,21 @@ def next_awaited(
     moving = [name for name in ranked if now - progressed_at.get(name, -math.inf) < STALL_SECONDS]
     kept = ranked[: max(required, len(moving))]
     return Awaited({name: progressed_at.get(name, -math.inf) for name in kept}, flushed, position)
+
+
+@dataclass(frozen=True)
+class UnreadSlots:
+    """Since when each of a primary's slots has stood still with no reader, by name, position and timeline."""
+
+    since: Mapping[tuple[str, int, int], float] = field(default_factory=dict)
+
+    def after(self, slots: Iterable[LogicalSlot], timeline: int, now: float) -> "UnreadSlots":
+        keys = ((slot.name, slot.confirmed, timeline) for slot in slots if not slot.is_active)
+        return UnreadSlots({key: self.since.get(key, now) for key in keys})
+
+    def is_abandoned(self, slot: LogicalSlot, timeline: int, now: float) -> bool:
+        since = self.since.get((slot.name, slot.confirmed, timeline), now)
+        return slot.is_usable and not slot.is_active and now - since >= UNREAD_SECONDS
 
 
 def lost_slots(previous: Iterable[LogicalSlot], own: Sequence[LogicalSlot], stale: Collection[str]) -> list[str]:

@@ -74,6 +74,14 @@ def stale_copy(slot: LogicalSlot, member: str, *, blocks_copying: bool = False) 
     )
 
 
+def unread(name: str) -> StatusWarning:
+    return StatusWarning(
+        code=WarningCode.INACTIVE_SLOT,
+        message=f"nothing reads the failover slot {name}, which holds back WAL; point its consumer at the primary, or "
+        f"if it has none any more, run: select pg_drop_replication_slot('{name}')",
+    )
+
+
 def not_copied(names: Iterable[str], member: str, error: str) -> StatusWarning:
     return StatusWarning(
         code=WarningCode.LOGICAL_SLOT_STALE,

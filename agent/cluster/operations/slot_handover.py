@@ -29,9 +29,9 @@ async def hand_over_logical_slots(
         if (missing := rules.missing_slots(slots, candidate)) and not is_exiting:
             raise Refusal(
                 Code.NO_CANDIDATE,
-                f"the logical slot {', '.join(missing)} would be lost, so writes were not stopped: "
-                f"{why_no_copy(missing[0], candidate)}; ask again when the status no longer warns of it, or drop "
-                "a slot that nobody needs",
+                f"the logical slot{'s' * (len(missing) > 1)} {', '.join(missing)} would be lost, so writes were not "
+                f"stopped: {why_no_copy(missing[0], candidate)}; ask again when the status no longer warns of it, or "
+                "drop a slot that nobody needs",
             )
     run.warn_on_success(of_switchover(member.settings.name, slots, candidate, peers.live_reports()))
 

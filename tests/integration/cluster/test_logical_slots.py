@@ -71,6 +71,7 @@ def test_a_slot_whose_consumer_is_away_survives_switchovers_there_and_back(clust
     for number, (old, new) in enumerate([(a, b), (b, a), (a, b)]):
         old.sql("insert into t values (%s)", [number])
         assert switch_over(old, new, members)["warnings"] == []
+        assert not slot_warnings(new.status(), "inactive_slot")
         until(lambda old=old: usable_copies(old) == {"s"}, "the former primary has a copy")
     assert read_slot(b, "s") == {0, 1, 2}
     until(lambda: a.sql("select slot_name from pg_replication_slots where plugin <> ''") == [("s",)], "one slot")

@@ -141,3 +141,15 @@ def test_a_switchover_waits_longest_for_a_missing_copy_whose_consumer_runs():
     busy = logical_slot("s", is_active=True, confirmed=99)
     assert seconds(SLOT, COPY) == seconds(busy, is_copying=False) == 0
     assert 0 < seconds(busy, COPY) == seconds(busy, is_exiting=True) < seconds(SLOT) < seconds(busy)
+
+
+def test_a_slot_is_abandoned_only_after_standing_still_on_one_timeline():
+    idle, late = logical_slot("orders", is_active=False), rules.UNREAD_SECONDS
+    seen = rules.UnreadSlots().after([idle], 1, 0).after([idle], 1, 10)
+    assert seen.is_abandoned(idle, 1, late)
+    assert not seen.is_abandoned(idle, 1, late - 1)
+    assert not seen.is_abandoned(idle, 2, late)
+    assert not seen.is_abandoned(logical_slot("orders", is_active=False, confirmed=idle.confirmed + 1), 1, late)
+    read = logical_slot("orders", is_active=True)
+    assert not seen.is_abandoned(read, 1, late)
+    assert not seen.after([read], 1, 20).after([idle], 1, 30).is_abandoned(idle, 1, late)
