@@ -31,11 +31,7 @@ _DEFAULTS = {
     "log_connections": "0",
     "log_disconnections": "0",
     "log_stats": "0",
-    # After a failed login PgBouncer refuses clients until its next attempt, which by default is 15 s later.
-    "server_login_retry": "0.1",
     "server_connect_timeout": "5",
-    # In session pooling too, a connection to a former primary is closed.
-    "server_fast_close": "1",
     "query_wait_timeout": "60",
     "query_timeout": "0",
     "idle_transaction_timeout": "0",
@@ -59,6 +55,9 @@ def load_settings(source: SettingsSource) -> Settings:
         raise ConfigError("both PGPOD_POOLER_PASSWORD and PGPOD_POOLER_PASSWORD_FILE are set; keep one")
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise ConfigError("only one of PGPOD_TLS_CERT and PGPOD_TLS_KEY is set; set both")
+    wants_tls = settings.pgbouncer.get("client_tls_sslmode", "disable") != "disable"
+    if wants_tls and not settings.tls_cert and "client_tls_cert_file" not in settings.pgbouncer:
+        raise ConfigError("pgbouncer: client_tls_sslmode needs a certificate; set PGPOD_TLS_CERT and PGPOD_TLS_KEY")
     ports = [settings.pgport, settings.listen_port]
     ports += [split_address(settings.metrics_listen, host_required=False)[1]] if settings.metrics_listen else []
     if len(set(ports)) < len(ports):
@@ -107,6 +106,10 @@ class Configuration:
             "auth_file": f"{directory}/users.txt",
             "auth_query": f"select * from {LOOKUP_FUNCTION}($1)",
             "admin_users": CONSOLE_USER,
+            # After a failed login PgBouncer refuses clients until its next attempt, which by default is 15 s later.
+            "server_login_retry": "0.1",
+            # In session pooling too, a connection to a former primary is closed.
+            "server_fast_close": "1",
         }
         return defaults | self.own | owned
 

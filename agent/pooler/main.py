@@ -132,9 +132,8 @@ class _Pooler:
     def _why_not_ready(self) -> str | None:
         if self._supervisor.is_stopping:
             return "the pooler was told to stop"
-        if not self._supervisor.pgbouncer:
-            return "PgBouncer is starting"
-        return self._waiting_for_proxy or self._route.why_not_ready
+        reason = self._waiting_for_proxy or self._route.why_not_ready
+        return reason or (None if self._supervisor.has_opened else "PgBouncer is starting")
 
     async def _answer(self, request: web.BaseRequest) -> web.Response:
         if request.path not in _ROUTES:

@@ -111,6 +111,9 @@ class Members:
             self._seed_errors.pop(seed, None)
             return
         except OperationalError as error:
+            # Once members are known, each has a watch that says why it fails.
+            if not self.watched and self._seed_errors.get(seed) != str(error):
+                log.warning("no member is known yet: %s", error)
             self._seed_errors[seed] = str(error)
             self._changed.notify()
         # The name's first address may be that of a member which takes connections and never answers.

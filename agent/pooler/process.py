@@ -1,18 +1,21 @@
 """One PgBouncer process, with its files and its log."""
 
+import difflib
+import errno
 import logging
 import os
 import re
 import secrets
 import shutil
 import signal
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agent.pooler.config import INI_FILE, Configuration
 from agent.pooler.console import Console, ConsoleError
+from agent.settings.pgbouncer import OWNED_BY_POOLER
 from agent.system.account import Account
 from agent.system.children import Child, Children, LineReader, describe_exit
 from agent.system.files import write_if_changed
@@ -24,6 +27,10 @@ _OLDEST_VERSION = (1, 18)
 _START_SECONDS = 30
 _EXIT_SECONDS = 2
 _LOG_LINE = re.compile(r"\S+ \S+ \S+ \[\d+\] (?P<level>[A-Z]+) (?P<message>.*)")
+_LISTENS = re.compile(r"listening on (?!unix:)(\S+)")
+_CANNOT_LISTEN = re.compile(r"cannot listen on (\S+): (.*)")
+_UNKNOWN_NAME = re.compile(r"unknown parameter: pgbouncer/(\w+)")
+_PLACE_IN_FILE = re.compile(r" in configuration \(.*\)")
 _LEVELS = {"LOG": logging.INFO, "WARNING": logging.WARNING, "ERROR": logging.ERROR, "FATAL": logging.ERROR}
 
 
@@ -52,13 +59,27 @@ class Program:
 
     async def check(self, configuration: Configuration, directory: Path) -> None:
         """Has a PgBouncer that opens no port judge it, since a running one applies a bad file in part."""
+        async with self._trial(configuration, directory) as trial:
+            try:
+                return await trial.start()
+            except OperationalError:
+                if not trial.complaints:
+                    raise
+        said = _PLACE_IN_FILE.sub("", trial.complaints[0]).rstrip(".")
+        if not (unknown := _UNKNOWN_NAME.match(said)):
+            raise ConfigError(f"pgbouncer: PgBouncer says: {said}; correct or remove it")
+        async with self._trial(replace(configuration, own={}), directory) as trial:
+            await trial.start()
+            known = {row["key"] for row in await trial.console.run("SHOW CONFIG")} - OWNED_BY_POOLER.keys()
+        nearest = difflib.get_close_matches(unknown[1], known, n=1, cutoff=0.8)
+        fix = f"did you mean {nearest[0]}?" if nearest else "remove it"
+        raise ConfigError(f"pgbouncer: PgBouncer {'.'.join(map(str, self.version))} has no setting {unknown[1]}; {fix}")
+
+    @asynccontextmanager
+    async def _trial(self, configuration: Configuration, directory: Path) -> AsyncIterator["PgBouncer"]:
         trial = PgBouncer(self, directory, configuration, is_trial=True)
         try:
-            await trial.start()
-        except OperationalError:
-            if trial.complaints:
-                raise ConfigError(f"pgbouncer: PgBouncer says: {trial.complaints[0]}; correct or remove it") from None
-            raise
+            yield trial
         finally:
             await trial.kill()
             shutil.rmtree(directory, ignore_errors=True)
@@ -82,6 +103,8 @@ class PgBouncer:
         self._output: LineReader | None = None
         self._changed = Notifier()
         self._changed.listen(on_exit)
+        self._listens_on: set[str] = set()
+        self._taken: set[str] = set()
         self.configuration = configuration
         self.primary: tuple[str, int] | None = None
         self.complaints: list[str] = []
@@ -117,7 +140,9 @@ class PgBouncer:
 
         has_answered = await poll(has_started_or_failed, _START_SECONDS)
         output.drain()
-        if not has_answered or not self.is_running:
+        # It runs on as long as it has any socket, be it only the console's, or one of the two IP families.
+        lacks_port = not self._is_trial and (not self._listens_on or self._taken - self._listens_on)
+        if not has_answered or not self.is_running or lacks_port:
             cause = "; ".join(self.complaints) or self.describe_exit()
             raise OperationalError(f"PgBouncer did not start: {cause}")
 
@@ -142,7 +167,11 @@ class PgBouncer:
         for line in lines:
             match = _LOG_LINE.fullmatch(line)
             level, message = (_LEVELS.get(match[1], logging.DEBUG), match[2]) if match else (logging.INFO, line)
-            if (level >= logging.ERROR or message.startswith("cannot listen")) and len(self.complaints) < 3:
+            if opened := _LISTENS.fullmatch(message):
+                self._listens_on.add(opened[1])
+            if (refused := _CANNOT_LISTEN.fullmatch(message)) and os.strerror(errno.EADDRINUSE) in refused[2]:
+                self._taken.add(refused[1])
+            if (level >= logging.ERROR or refused) and len(self.complaints) < 3:
                 self.complaints.append(message)
             if not self._is_trial:
                 log.log(logging.DEBUG if " command issued" in message else level, "%s", message)

@@ -57,6 +57,11 @@ class Supervisor:
         return self._traffic is not None and self._traffic.is_held
 
     @property
+    def has_opened(self) -> bool:
+        """Whether the running PgBouncer has ever been told of a primary."""
+        return self.pgbouncer is not None and self._pointed_at is not None
+
+    @property
     def is_stopping(self) -> bool:
         return self._stop_at is not None
 

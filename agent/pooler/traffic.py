@@ -90,6 +90,8 @@ class Traffic:
 
     async def _drop_by_timeouts(self) -> None:
         began = clock.now()
+        # No timeout ends a pooled session that is idle. With this, server_fast_close does.
+        await self._console.run("RECONNECT")
         async with self._restoring("query_timeout"), self._restoring("idle_transaction_timeout"):
             await self._set("idle_transaction_timeout", _AT_ONCE)
             while not self.is_drained:

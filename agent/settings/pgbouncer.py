@@ -9,6 +9,9 @@ OWNED_BY_POOLER = {
     "listen_addr": "set PGPOD_LISTEN",
     "listen_port": "set PGPORT",
     **dict.fromkeys(("unix_socket_dir", "unix_socket_mode", "unix_socket_group", "admin_users"), _SOCKET),
+    "disable_pqexec": "its commands to PgBouncer are simple queries",
+    "server_fast_close": "sessions would stay on a former primary",
+    "server_login_retry": "clients would be refused for that long after a change of primary",
     **dict.fromkeys(("auth_file", "auth_user", "auth_query", "auth_dbname"), _LOGIN),
     **dict.fromkeys(("user", "pidfile", "logfile", "conffile"), _PROCESS),
 }

@@ -185,3 +185,24 @@ def test_on_sigterm_open_transactions_finish_and_no_later_change_waits(cluster):
     began = time.monotonic()
     assert pooler.stop() == 0
     assert time.monotonic() - began >= 1 and "are cut off" in pooler.logs()
+
+
+@pytest.mark.slow
+def test_in_session_pooling_an_idle_session_on_a_lost_node_is_ended_alone(cluster):
+    a, b = cluster.form(2, **FOR_POOLERS)
+    (file := cluster.root / "pooler.yaml").write_text("pgbouncer: {pool_mode: session}")
+    pooler = Pooler(cluster, a.address, PGPOD_CONFIG=file).start().wait_ready()
+    wait_until_watched(pooler, a, b)
+    session, unused = pooler.connect(), pooler.connect()
+    session.execute("select 1")
+    with a.frozen(agent=True, postgres=True):
+        b.post("/pg/promote", {"force": True}).ok()
+        until(
+            lambda: pooler.metric('pgpod_pooler_primary{member="b"}') and not pooler.metric("pgpod_pooler_paused"),
+            "it moves",
+        )
+        assert unused.execute(SERVER_PORT).fetchone() == (b.pgport,)
+        with pytest.raises(psycopg.OperationalError):
+            session.execute("select 1")
+        a.kill()
+    assert pooler.metric("pgpod_pooler_restarts_total") == 0

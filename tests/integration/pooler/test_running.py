@@ -65,8 +65,9 @@ def test_ordinary_roles_log_in_to_every_database_and_the_password_opens_nothing_
 @pytest.mark.slow
 def test_without_the_password_a_member_refuses_the_role_and_the_pooler_says_why(cluster):
     member = cluster.lone(**FOR_POOLERS)
-    wrong = Pooler(cluster, member.address, PGPOD_POOLER_PASSWORD="another").start()
+    wrong = Pooler(cluster, member.address, PGPOD_POOLER_PASSWORD="a-wrong-password").start()
     until(lambda: "has another PGPOD_POOLER_PASSWORD" in wrong.get("/readyz").body["reason"], "it says why")
+    until(lambda: "has another PGPOD_POOLER_PASSWORD" in wrong.logs(), "its log does too")
     until(lambda: member.connect(**AS_POOLER), "the role can log in")
 
     member.stop()
@@ -156,8 +157,9 @@ def test_it_calls_nobody_before_its_sidecar_and_replaces_a_pgbouncer_that_dies_o
 @pytest.mark.parametrize(
     ("settings", "code", "words"),
     [
-        ({"pgbouncer": {"no_such_thing": "1"}}, 2, "no_such_thing"),
-        ({"pgbouncer": {"pool_mode": "sometimes"}}, 2, "pool_mode"),
+        ({"pgbouncer": {"no_such_thing": "1"}}, 2, "has no setting no_such_thing; remove it"),
+        ({"pgbouncer": {"default_pool_sise": "1"}}, 2, "did you mean default_pool_size?"),
+        ({"pgbouncer": {"pool_mode": "sometimes"}}, 2, "pool_mode; correct"),
         ({}, 1, "Address already in use"),
     ],
 )
