@@ -54,6 +54,7 @@ test-versions: tools ## The core tests on PostgreSQL 14 to 18, or on MAJORS; tho
 	done
 
 test-slow: tools ## Tests that take too long for CI
+	@$(SYNC) --group bench
 	$(PYTEST) tests/slow $(PARALLEL) --timeout 900 $(ARGS)
 	$(PYTEST) $(PARALLEL) -m slow $(ARGS)
 

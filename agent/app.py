@@ -7,7 +7,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agent.api.dispatch import Dispatcher
 from agent.api.handlers import Api, Metrics
@@ -69,9 +69,13 @@ from agent.wire.errors import OperationalError
 from agent.wire.join import JoinReply
 from agent.wire.status import Phase, Role, Status
 
+if TYPE_CHECKING:
+    from agent.cluster.standby.service import Standby
+
 log = logging.getLogger("agent")
 _FINAL_REPORT_SECONDS = 0.5
 _DRAIN_SECONDS = 3
+_OTHER_SITE_SECONDS = 3
 _OPERATION_AT_EXIT_SECONDS = 3
 # Left of PGPOD_STOP_TIMEOUT for the immediate shutdown itself.
 _LAST_SECONDS = 1
@@ -123,11 +127,16 @@ class Agent:
             control = OperatorControlPlane(member, peers, synchronous, network, tasks)
         self._control = control
 
-        selector = UpstreamSelector(member, control, peers, reports, ledger, comparison)
+        self._standby = standby = _standby_parts(member, health, control, peers, reports, ledger)
+        selector = UpstreamSelector(
+            member, control, peers, reports, ledger, comparison, standby.upstream if standby else None
+        )
         promoter = Promoter(member, control, peers, reports, ledger, selector)
         failover = Failover(member, health, control, peers, reports, operations, promoter, shared)
-        self._controller = controller = RoleController(member, control, peers, reports, selector, operations, failover)
-        self._promote = Promote(member, control, peers, reports, synchronous, controller, promoter)
+        self._controller = controller = RoleController(
+            member, control, peers, reports, selector, operations, failover, standby.leadership if standby else None
+        )
+        self._promote = Promote(member, control, peers, reports, synchronous, controller, promoter, standby)
         self._switchover = Switchover(member, control, peers, reports)
         self._local = LocalOperations(member, peers, reports, selector, operations, reconciler.forget_failure)
         takeover, slots = Takeover(member, control, peers, ledger, operations, promoter), Slots(member, peers)
@@ -157,7 +166,7 @@ class Agent:
             restart,
             fast_failover,
         )
-        self._status = StatusBuilder(member, health, config, tasks, peers.ask)
+        self._status = StatusBuilder(member, health, config, tasks, self._hear_from)
         self._overview = Overview(member, peers, self._status, shared, sharing)
         self._pausing = Pausing(member, control, peers, shared, sharing)
         self._forget = Forget(member, control, peers, reports, shared, sharing, slots)
@@ -168,6 +177,7 @@ class Agent:
         self._periodic_tasks += [maintenance.role_check, *control.periodic_tasks(), controller.task]
         self._periodic_tasks += LogicalSlots(member, peers, tasks).periodic_tasks
         self._periodic_tasks += fast_failover.tasks if fast_failover else ()
+        self._periodic_tasks += [standby.watch.task] if standby else []
 
     def make_api(self, metrics: Metrics, reload: Reload) -> Api:
         member, peers, operations = self.member, self._peers, self._operations
@@ -184,6 +194,7 @@ class Agent:
             self._pausing,
             self._forget,
             self._restart,
+            self._standby,
             reload,
         )
         dispatcher = Dispatcher(member.settings.name, commands, operations, self._directory, self._forwarder)
@@ -195,7 +206,14 @@ class Agent:
         return api
 
     async def _join(self, primary: WalSource) -> JoinReply:
+        if self._standby and primary.is_external:
+            return await self._standby.watch.prepare_copy(primary)
         return await ask_to_join(self._peers, self._reports, primary)
+
+    async def _hear_from(self, upstream: WalSource) -> object:
+        if self._standby and upstream.is_external:
+            return await self._standby.watch.look()
+        return await self._peers.ask([upstream.address])
 
     async def _may_start_primary(self) -> bool:
         return await self._controller.may_start_primary()
@@ -267,6 +285,10 @@ class Agent:
                 tasks.create_task(watch)
             await settle_restored_data(member, self._peers, show)
             show(asking)
+            if self._standby and member.intent.role and not member.intent.is_standby:
+                # The other site may have been promoted while this one was away.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._standby.watch.look(), _OTHER_SITE_SECONDS)
             for coroutine in (member.archive.run(), *(task.run() for task in self._periodic_tasks)):
                 tasks.create_task(coroutine)
 
@@ -317,6 +339,21 @@ class Agent:
                 await peers.ask(unheard, _FINAL_REPORT_SECONDS / 2)
             self._reports.send_final_report_to(peers.heard_since(began_at))
         await peers.ask(timeout=_FINAL_REPORT_SECONDS)
+
+
+def _standby_parts(
+    member: Member,
+    health: HealthMonitor,
+    control: ControlPlane,
+    peers: PeerRegistry,
+    reports: ReportBuilder,
+    ledger: Ledger,
+) -> "Standby | None":
+    if not member.host.source:
+        return None
+    from agent.cluster.standby.service import Standby
+
+    return Standby(member, health, control, peers, reports, ledger)
 
 
 def _match_intent_to_data(member: Member) -> None:

@@ -6,6 +6,8 @@ import shutil
 import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from functools import partial
+from typing import TYPE_CHECKING
 
 import agent
 from agent.api.listener import Listener
@@ -29,12 +31,18 @@ from agent.host.provisioner import LocalProvisioner
 from agent.host.reloading import Reloader, check_parameters
 from agent.member.config.live_settings import LiveSettings
 from agent.member.interfaces import Host
+from agent.member.source import Source
 from agent.metrics.service import Metrics
+from agent.postgres.control_file import read_control_file
+from agent.postgres.data_directory import major_version
 from agent.system.children import Children
 from agent.system.footprint import release_startup_memory
 from agent.system.waiting import Notifier, PeriodicTask
 from agent.system.watchdog import Watchdog
 from agent.wire.errors import ConfigError
+
+if TYPE_CHECKING:
+    from agent.archive.follow import ArchiveSource
 
 log = logging.getLogger("agent")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
@@ -64,9 +72,13 @@ async def run_agent(checked: preparation.Checked, *, until_bootstrapped: bool) -
 
 
 def build_host(
-    local: Installation, database: LocalDatabase, open_archive: Callable[[Callable[[], ArchiveView], Notifier], Archive]
+    local: Installation,
+    database: LocalDatabase,
+    open_archive: Callable[[Callable[[], ArchiveView], Notifier], Archive],
+    source: Source | None = None,
 ) -> Host:
     settings, layout, programs, children = local.settings, local.layout, local.programs, local.children
+    control, major = read_control_file(layout.pgdata), major_version(layout.pgdata)
     return Host(
         postgres_version=programs.version,
         state=StateDirectory(layout),
@@ -78,6 +90,8 @@ def build_host(
         database=database,
         watchdog=Watchdog(children, layout.pgdata),
         open_archive=open_archive,
+        source=source,
+        older_data=(control.system_id, major) if control and major and major < programs.major else None,
     )
 
 
@@ -92,10 +106,11 @@ class _Process:
         self._backend = (
             LeaseBackend(KubernetesLeaseStore(api, settings.cluster), Pods(api, settings.cluster)) if api else None
         )
+        self._followed_archive: ArchiveSource | None = None
         self._agent = core = Agent(
             settings,
             secrets,
-            build_host(local, database, self._open_archive),
+            build_host(local, database, self._open_archive, self._open_source()),
             self._network,
             self._backend,
             until_bootstrapped=until_bootstrapped,
@@ -125,9 +140,23 @@ class _Process:
 
         return [PoolerLookup(self._agent.member, self._local.layout, database).task]
 
+    def _open_source(self) -> Source | None:
+        local = self._local
+        if not (text := local.secrets.read("standby_of")):
+            return None
+        from agent.archive.follow import ArchiveSource
+        from agent.host.source import PostgresSource, why_member_refuses
+        from agent.postgres.source_address import is_archive, parse_archive
+
+        if is_archive(text):
+            self._followed_archive = ArchiveSource(parse_archive(text), partial(why_member_refuses, local.config))
+        return self._followed_archive or PostgresSource(local.config)
+
     def _open_archive(self, view: Callable[[], ArchiveView], changed: Notifier) -> Archive:
         local = self._local
-        self._archive = Archive(local.settings, local.layout, local.programs, local.children, view, changed)
+        self._archive = Archive(
+            local.settings, local.layout, local.programs, local.children, view, changed, self._followed_archive
+        )
         return self._archive
 
     async def run(self, told_to_stop: asyncio.Event, bad_parameters: str | None) -> None:

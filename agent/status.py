@@ -16,6 +16,7 @@ from agent.member.config.manager import ConfigManager
 from agent.member.health import HealthMonitor
 from agent.member.member import Member
 from agent.postgres.sample import Sample
+from agent.rules.replication import WalSource
 from agent.settings.values import format_size
 from agent.system import clock
 from agent.system.log import redact
@@ -30,6 +31,7 @@ _REPORT_SECONDS = 1
 _UNSTREAMED_REPORT_SECONDS = 0.1
 _REPORT_WAIT_SECONDS = 0.15
 _LAG_IS_KNOWN_SECONDS = 3
+_CUT_OFF_SECONDS = 5
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _NO_SLOT = "every connection slot of PostgreSQL is taken"
 _SHUTTING_DOWN = ("57P01", "57P02", "57P03")
@@ -59,9 +61,9 @@ class StatusBuilder:
         health: HealthMonitor,
         config: ConfigManager,
         tasks: TaskOwner,
-        ask: Callable[[list[str]], Coroutine[Any, Any, object]],
+        ask: Callable[[WalSource], Coroutine[Any, Any, object]],
     ) -> None:
-        """`ask` gets fresh reports from those addresses."""
+        """`ask` gets a fresh report from that upstream."""
         self._member = member
         self._health = health
         self._config = config
@@ -75,7 +77,7 @@ class StatusBuilder:
         """Within a second, and from a sample taken after the call."""
         member = self._member
         if primary := member.upstream.primary:
-            await self._refresh_primary_report(primary.address)
+            await self._refresh_primary_report(primary)
         sample = None if member.postmaster.is_frozen else await member.observer.refresh()
         if not sample:
             member.observer.read_control()
@@ -87,13 +89,13 @@ class StatusBuilder:
         self._shared = sample, self._build(sample)
         return self._shared[1]
 
-    async def _refresh_primary_report(self, address: str) -> None:
+    async def _refresh_primary_report(self, primary: WalSource) -> None:
         """Lag is measured from the primary's position, which a replica that does not stream cannot know itself."""
         member, now = self._member, clock.now()
-        allowed = _REPORT_SECONDS if member.observer.is_streaming else _UNSTREAMED_REPORT_SECONDS
+        allowed = _REPORT_SECONDS if member.observer.is_streaming or primary.is_external else _UNSTREAMED_REPORT_SECONDS
         if now - member.upstream.primary_heard_at > allowed:
             if not self._refreshing or self._refreshing.done():
-                self._refreshing, self._refreshed_at = self._tasks.start(self._ask([address])), now
+                self._refreshing, self._refreshed_at = self._tasks.start(self._ask(primary)), now
             if (left := self._refreshed_at + _REPORT_WAIT_SECONDS - now) > 0:
                 await asyncio.wait([self._refreshing], timeout=left)
 
@@ -116,6 +118,7 @@ class StatusBuilder:
             is_receiver_stalled=self._health.progress.is_receiver_stalled,
             is_streaming=sample is not None and sample.is_streaming,
             is_synchronous=sample is not None and sample.is_streaming and self._confirms_commits(),
+            is_standby_leader=member.is_standby_leader,
         )
         not_ready = why_not_ready(serving, settings.ready_max_lag)
         reason = reason or (self._concern(sample) if sample else None) or not_ready
@@ -124,13 +127,16 @@ class StatusBuilder:
             (observer.error or "PostgreSQL does not answer") if member.postmaster.is_alive else "PostgreSQL is down"
         )
         masked_error = str(no_answer) if is_masked else ""
+        source = member.upstream.source
         fields = self._constants | {
             "phase": phase,
             "reason": reason and redact(reason),
             "warnings": member.warnings.current(),
             "progress": member.archive.progress if member.activity.progress is None else member.activity.progress,
             "intended_role": member.intent.role,
-            "upstream": member.intent.upstream,
+            "upstream": source.address if source and source.is_external else member.intent.upstream,
+            "is_standby_leader": serving.is_standby_leader,
+            "standby_of": member.host.source.description if member.host.source and member.intent.is_standby else None,
             "lag_bytes": serving.lag_bytes,
             "system_id": observer.system_id or "",
             "is_primary": is_primary,
@@ -204,8 +210,16 @@ class StatusBuilder:
                 return f"commits wait: {confirming} of the {wanted} synchronous replicas they need are streaming"
         elif not sample.is_streaming and (waiting := member.waiting):
             return waiting[1]
+        elif not sample.is_streaming and (concern := member.upstream.concern or self._why_source_sends_nothing()):
+            return concern
         stall = self._health.progress.stall
         return stall.reason if stall else _NO_SLOT if sample.is_out_of_connections else None
+
+    def _why_source_sends_nothing(self) -> str | None:
+        source = self._member.upstream.source
+        if source and source.is_external and source.endpoints and self._health.seconds_cut_off > _CUT_OFF_SECONDS:
+            return f"the source {source.address} answers, but nothing streams from it; see this member's log"
+        return None
 
     def _lag(self, sample: Sample | None) -> int | None:
         member = self._member

@@ -22,11 +22,15 @@ class Serving:
     is_streaming: bool = False
     is_synchronous: bool = False
     """The replica is among those whose confirmation the primary's commits wait for."""
+    is_standby_leader: bool = False
 
 
 def why_not_ready(serving: Serving, max_lag: int | None) -> str | None:
     if serving.trouble or serving.is_primary:
         return serving.trouble
+    if serving.is_standby_leader:
+        # The other site may need to reach it through a Service, just when its source is away.
+        return _why_too_far(serving.lag_bytes or 0, max_lag)
     if not serving.has_caught_up:
         return "this replica has not caught up with a primary yet"
     if serving.seconds_cut_off > _CUT_OFF_SECONDS:
@@ -45,6 +49,8 @@ def why_not_primary(serving: Serving) -> str | None:
 def why_not_replica(serving: Serving, max_lag: int | None, asked_lag: int | None) -> str | None:
     if serving.is_primary:
         return "this member is the primary"
+    if serving.is_standby_leader:
+        return "this member leads the standby cluster"
     if reason := why_not_ready(serving, max_lag):
         return reason
     if asked_lag is not None and serving.lag_bytes is None:

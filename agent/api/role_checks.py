@@ -19,13 +19,15 @@ def why_check_fails(
     lags = [lag for name, text in filters if (lag := _check_filter(route, name, text)) is not None]
     names = [name for name, _ in filters]
     if route.name == "standby_leader":
-        return "this is not a standby cluster"
-    if route.name == "primary":
+        return serving.trouble if serving.is_standby_leader else "this member leads no standby cluster"
+    if route.name == "leader" and serving.is_standby_leader:
+        return serving.trouble
+    if route.name in ("primary", "leader"):
         # Patroni too passes over tags here, since there is only one primary to choose.
         return why_not_primary(serving)
     if any(name.startswith("tag_") for name in names):
         return "members have no tags, so none matches"
-    if route.name == "health" or (serving.is_primary and route.name in _PRIMARY_PASSES):
+    if route.name == "health" or ((serving.is_primary or serving.is_standby_leader) and route.name in _PRIMARY_PASSES):
         return serving.trouble
     if reason := why_not_replica(serving, max_lag, min(lags, default=None)):
         return reason

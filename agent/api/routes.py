@@ -12,6 +12,7 @@ from agent.wire.archive import ArchiveStatus, BackupsReply
 from agent.wire.errors import ErrorReply
 from agent.wire.keys import KeyReply, KeyRequest
 from agent.wire.operations import (
+    ClusterDemoteRequest,
     ClusterRestartRequest,
     DemoteRequest,
     ForgetRequest,
@@ -129,7 +130,8 @@ ROUTES = (
     _read_route("/healthz", "alive", "200 while the agent works, whatever PostgreSQL does", {200: ProbeReply}),
     _read_route("/startupz", "alive", "The same, for a startup probe", {200: ProbeReply}),
     _read_route("/readyz", "ready", "200 when clients should be sent here", _PROBE_REPLIES),
-    *_role_check_routes("/primary / /master /leader /read-write", "primary", "200 on a running primary", _LAG),
+    *_role_check_routes("/primary / /master /read-write", "primary", "200 on a running primary", _LAG),
+    *_role_check_routes("/leader", "leader", "200 where `/primary` or `/standby-leader` is", _LAG),
     *_role_check_routes("/replica", "replica", "200 on a ready replica", _OF_REPLICAS),
     *_role_check_routes("/read-only", "read_only", "200 on a ready member of either role", _OF_REPLICAS),
     *_role_check_routes(
@@ -140,7 +142,7 @@ ROUTES = (
         "/read-only-sync /read-only-quorum", "read_only_sync", "200 where `/primary` or `/sync` is", _OF_REPLICAS
     ),
     *_role_check_routes(
-        "/standby-leader /standby_leader", "standby_leader", "Always 503: there are no standby clusters", {}
+        "/standby-leader /standby_leader", "standby_leader", "200 on a standby cluster's running leader", {}
     ),
     *_role_check_routes("/health", "health", "200 while PostgreSQL runs", {}),
     *_role_check_routes(
@@ -163,6 +165,13 @@ ROUTES = (
     _operation_route("/pg/demote", "Stop writes and follow another member", DemoteRequest, Place.PRIMARY),
     _operation_route(
         "/cluster/switchover", "Move the primary's role, losing no commit", SwitchoverRequest, Place.CLUSTER
+    ),
+    _operation_route(
+        "/cluster/demote",
+        "Stop writes, and make the cluster a standby of `PGPOD_STANDBY_OF`",
+        ClusterDemoteRequest,
+        Place.PRIMARY,
+        "cluster_demote",
     ),
     _operation_route("/cluster/pause", "Stop automatic failovers and restarts", PauseRequest, Place.CLUSTER),
     _operation_route("/cluster/resume", "End a pause", place=Place.CLUSTER),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from agent.archive.backup.schedule import BackupScheduler
 from agent.archive.backup.taker import BackupTaker
@@ -37,6 +37,9 @@ from agent.wire.archive import ArchiveStatus, BackupsReply
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.warnings import StatusWarning
 
+if TYPE_CHECKING:
+    from agent.archive.follow import ArchiveSource
+
 __all__ = ["Archive", "ArchiveFigures", "ArchiveView"]
 log = logging.getLogger(__name__)
 
@@ -59,6 +62,7 @@ class Archive:
         children: Children,
         view: Callable[[], ArchiveView],
         changed: Notifier,
+        followed: "ArchiveSource | None" = None,
     ) -> None:
         """Makes no call and changes nothing on disk."""
         self.parameters_changed = Notifier()
@@ -80,12 +84,20 @@ class Archive:
         else:
             destination = OutsideTool(settings, layout, children, view)
         self._pusher = Pusher(destination, layout, self._backlog, self._push_stats, view)
-        self._fetcher = Fetcher(destination, layout, self._backlog, view, changed)
+        has_own = bool(settings.archive or settings.restore_command)
+        self._can_fetch_wal = has_own or followed is not None
+        self._fetcher = Fetcher(destination, layout, self._backlog, view, changed, followed, has_own_archive=has_own)
         session = SqlSession(
             layout.run, settings.pgport, settings.postgres_user, other_databases=settings_databases(settings)
         )
         self._standby_retention = StandbyWalRetention(
-            layout, session, self._backlog, self._stored_state, view, archives=settings.archives
+            layout,
+            session,
+            self._backlog,
+            self._stored_state,
+            view,
+            archives=settings.archives,
+            push_ready=partial(self._drain_now, with_ready=True),
         )
         description = destination.description if settings.archives else None
         self._status_builder = ArchiveStatusBuilder(
@@ -117,10 +129,6 @@ class Archive:
         self._role: tuple[object, ...] = ()
         self._role_since = time.monotonic()
         changed.listen(self._on_change)
-
-    @property
-    def _can_fetch_wal(self) -> bool:
-        return bool(self._settings.archive or self._settings.restore_command)
 
     def prepare(self) -> None:
         self._push_stats.last_archived = self._stored_state().value.last_archived
@@ -179,7 +187,7 @@ class Archive:
 
     def _on_change(self) -> None:
         view = self._view()
-        role = (view.system_id, view.is_primary, view.is_following, view.history)
+        role = (view.system_id, view.is_primary, view.is_following, view.history, view.leads_standby)
         if role != self._role:
             self._role, self._role_since = role, time.monotonic()
             self._is_being_replaced &= not (view.is_primary or view.is_following)
@@ -220,11 +228,11 @@ class Archive:
     async def _check_owner(self) -> float | None:
         """Checks who owns the archive, so that the status shows a conflict before there is any WAL to push."""
         view, catalog_cache = self._view(), self._catalog_cache
-        if not (catalog_cache and view.system_id and (view.is_primary or self._ownership.problem)):
+        if not (catalog_cache and view.system_id and (view.is_in_charge or self._ownership.problem)):
             return None
         with suppress(NotOwner):
             await self._owner_threads.run(
-                lambda: self._ownership.check(catalog_cache.repository(view.system_id), claim=view.is_primary),
+                lambda: self._ownership.check(catalog_cache.repository(view.system_id), claim=view.is_in_charge),
                 self._settings.archive_command_timeout,
             )
         self._status_builder.forget()
@@ -353,7 +361,7 @@ class Archive:
     def check_backup_allowed(self) -> None:
         if not self._scheduler:
             raise Refusal(Code.NO_ARCHIVE, _NO_BUILT_IN)
-        if not self._view().is_primary:
+        if not self._view().is_in_charge:
             raise Refusal(Code.NOT_READY, "only a running primary takes backups; ask the one that GET /cluster names")
         if cause := self._status_builder.why_not_archiving():
             raise Refusal(Code.NOT_READY, f"a backup needs its WAL archived, so mend the archive first: {cause}")
@@ -370,7 +378,7 @@ class Archive:
         view = self._view()
         if not self._catalog_cache:
             raise Refusal(Code.NO_ARCHIVE, "only the built-in archive has an owner, and PGPOD_ARCHIVE is not set")
-        if not self._is_running or not (view.is_primary or (self._settings.restore_from and not view.system_id)):
+        if not self._is_running or not (view.is_in_charge or (self._settings.restore_from and not view.system_id)):
             raise Refusal(
                 Code.NOT_READY,
                 "only a running primary, or an empty member that is to restore, adopts an archive; "

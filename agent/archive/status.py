@@ -74,7 +74,7 @@ class ArchiveStatusBuilder:
     def _ownership_problem(self) -> str | None:
         """Why a restore from the archive would give another cluster's data."""
         view, catalog = self._view(), self._catalog
-        if catalog and view.is_primary and view.history and view.history.timeline < catalog.history.timeline:
+        if catalog and view.is_in_charge and view.history and view.history.timeline < catalog.history.timeline:
             return (
                 f"the archive holds timeline {catalog.history.timeline}, and a restore would follow it and not this "
                 f"primary's {view.history.timeline}; if this is the true primary, stop the copy that wrote it, then "
@@ -92,7 +92,7 @@ class ArchiveStatusBuilder:
         catalog, pending = self._catalog, self._pending
         if problem := self._ownership_problem():
             yield StatusWarning(code=WarningCode.ARCHIVE_NOT_OWNED, message=problem)
-        elif catalog and self._view().is_primary and catalog.recovery_windows() and not catalog.reaches_the_end():
+        elif catalog and self._view().is_in_charge and catalog.recovery_windows() and not catalog.reaches_the_end():
             hole = catalog.name_of(catalog.recovery_windows()[-1].segments.stop)
             if hole not in pending.names:
                 yield StatusWarning(
@@ -121,9 +121,9 @@ class ArchiveStatusBuilder:
         if self._destination is None:
             return ArchiveStatus(state=ArchiveState.DISABLED, wal_volume_free_bytes=free)
         view, push_stats, pending = self._view(), self._push_stats, PendingWal()
-        is_standby = view.is_following or (not view.is_primary and (self._layout.pgdata / "standby.signal").exists())
+        is_standby = not view.is_in_charge and (view.is_following or (self._layout.pgdata / "standby.signal").exists())
         with suppress(OSError):
-            pending = self._backlog.pending(view.segment_size, with_ready=not view.is_following)
+            pending = self._backlog.pending(view.segment_size, with_ready=view.leads_standby or not view.is_following)
         self._pending, ownership_problem = pending, self._ownership_problem()
         push_stats.keep_only(pending.names)
         archived, failed, figures = push_stats.last_archived, push_stats.last_failed, self.figures(0)

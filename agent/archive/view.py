@@ -18,6 +18,17 @@ class ArchiveView:
     upstream_last_archived: str | None
     has_stray_wal: bool = False
     """The member wrote WAL apart from the cluster. That must not be archived, or a restore would follow it."""
+    leads_standby: bool = False
+    """It is the running leader of a standby cluster."""
+    follows_archive: bool = False
+    """That leader is to fetch its WAL from the source's archive."""
+    has_own_last_wal: bool = False
+    """That leader is still on the timeline that its cluster wrote, which therefore goes no further."""
+
+    @property
+    def is_in_charge(self) -> bool:
+        """Of the cluster's archive and backups."""
+        return self.is_primary or self.leads_standby
 
 
 @dataclass(frozen=True)

@@ -178,6 +178,7 @@ def promote(force: bool) -> dict[str, Any]:
     """Make a replica the primary, when the old one is gone or demoted.
 
     It first fetches any WAL that another member has beyond it. For a planned change, use switchover.
+    On the leader of a standby cluster, it makes that cluster writable.
 
     \b
     Example:
@@ -186,18 +187,27 @@ def promote(force: bool) -> dict[str, Any]:
     return {"force": force}
 
 
-@operation_command("/pg/demote")
+@operation_command(lambda body: "/pg/demote" if "primary" in body else "/cluster/demote")
 @click.argument("primary", required=False)
 @click.option("--primary", "named", metavar="HOST[:PORT]", help="The same as the argument.")
-def demote(primary: str | None, named: str | None) -> dict[str, Any]:
+@click.option("--cluster", is_flag=True, help="Make the whole cluster a standby of PGPOD_STANDBY_OF.")
+@click.option("--force", is_flag=True, help="With --cluster: even if that discards what the cluster wrote.")
+def demote(primary: str | None, named: str | None, cluster: bool, force: bool) -> dict[str, Any]:
     """Stop writes and follow PRIMARY, which may be promoted afterwards.
 
     On a replica it changes whom that follows.
 
     \b
-    Example:
+    Examples:
       pgpod demote --address pgpod-0.pgpod pgpod-1.pgpod
+      pgpod demote --cluster --address pgpod-rw
     """
+    if cluster:
+        if primary or named:
+            raise click.UsageError("--cluster follows PGPOD_STANDBY_OF; name no primary")
+        return {"force": force}
+    if force:
+        raise click.UsageError("--force is for the whole cluster; add --cluster")
     if not (address := _one_of(primary, named, "primary")):
         raise click.UsageError("name the member to follow, such as: pgpod demote pgpod-1.pgpod")
     return {"primary": address}

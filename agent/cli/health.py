@@ -9,7 +9,7 @@ def cluster_problems(cluster: ClusterReply) -> list[str]:
     problems = []
     if len(primaries) > 1:
         problems.append(f"{' and '.join(primaries)} are each a primary")
-    elif not primaries:
+    elif not primaries and not cluster.standby_leader:
         problems.append("no member is the primary")
     return problems + [problem for member in cluster.members if (problem := member_problem(member))]
 
@@ -21,6 +21,7 @@ def member_problem(member: Status | SilentMember) -> str | None:
         return f"{member.name} is {member.phase}"
     if member.reason or not member.is_pod_ready:
         return f"{member.name}: {member.reason or 'not ready'}"
-    if not member.is_primary and not member.is_wal_receiver_active:
+    # A standby leader that follows an archive never streams, and one that should says so in `reason`.
+    if not member.is_primary and not member.is_standby_leader and not member.is_wal_receiver_active:
         return f"{member.name} is not streaming"
     return None

@@ -17,6 +17,7 @@ from agent.wire.errors import ConfigError, OperationalError
 _CLIENTS = ("status", "promote", "demote", "switchover", "fence", "unfence", "restart", "reload", "reinit", "backup")
 _MODULES = {
     **dict.fromkeys(("run", "bootstrap", "check"), "run"),
+    "record-upgrade": "upgrade",
     "pooler": "pooler",
     "demo": "demo",
     "wait-proxy": "wait_proxy",

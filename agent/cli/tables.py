@@ -50,7 +50,8 @@ def cluster_view(cluster: ClusterReply) -> RenderableType:
         for sender in member.replication_info
         if sender.sync_state in ("sync", "quorum")
     }
-    notes = [] if cluster.primary else ["No member is the primary."]
+    source = next((m.standby_of for m in members if isinstance(m, Status) and m.standby_of), None)
+    notes = [f"A standby of {source}."] if source else [] if cluster.primary else ["No member is the primary."]
     if cluster.paused:
         end = f"{cluster.paused_until[:19]}Z" if cluster.paused_until else "it is resumed"
         notes.append(f"The cluster is paused until {end}.")
@@ -86,7 +87,7 @@ def _row(member: Status, is_synchronous: bool) -> list[str]:
     return [
         member.name,
         member.address,
-        f"{role} (sync)" if is_synchronous else role,
+        "standby leader" if member.is_standby_leader else f"{role} (sync)" if is_synchronous else role,
         f"{member.phase}{progress}",
         "yes" if member.is_pod_ready else "no",
         str(member.timeline or _NOTHING),

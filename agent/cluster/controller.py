@@ -6,6 +6,7 @@ It gathers facts, hands them to `agent.rules.duty` and `agent.rules.startup`, an
 import asyncio
 import logging
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from agent.cluster.control.plane import ControlPlane
 from agent.cluster.failover import Failover
@@ -32,6 +33,9 @@ from agent.wire.operations import PromoteRequest
 from agent.wire.peer import DataState
 from agent.wire.status import Phase, Role
 
+if TYPE_CHECKING:
+    from agent.cluster.standby.leadership import StandbyLeadership
+
 log = logging.getLogger(__name__)
 _WAL_END_SECONDS = 3
 
@@ -46,6 +50,7 @@ class RoleController:
         selector: UpstreamSelector,
         operations: OperationRunner,
         failover: Failover,
+        standby: "StandbyLeadership | None",
     ) -> None:
         self._member = member
         self._control = control
@@ -54,6 +59,7 @@ class RoleController:
         self._selector = selector
         self._operations = operations
         self._failover = failover
+        self._standby = standby
         self._start_decision = member.directions.start_decision
         self._deciding = asyncio.Lock()
         self._began_at: float | None = None
@@ -75,11 +81,12 @@ class RoleController:
                 member.server.failed_starts,
                 member.live.current.failover,
             ),
+            (intent.site, member.is_standby_leader),
             (member.observer.sample is None, member.observer.is_wal_end_due),
             # A failover that fails chooses its own pause, so its end must not start the next.
             operation if operation and operation.kind != "failover" else None,
             self._failover.is_paused,
-            {(r.session, r.role, r.holding, r.wal_end == 0) for r in self._peers.live_reports()},
+            {(r.session, r.role, r.holding, r.wal_end == 0, r.leads_standby) for r in self._peers.live_reports()},
             view.lease and (observed and (observed.holder, observed.version is None), view.unavailable, view.pods),
         )
 
@@ -138,9 +145,8 @@ class RoleController:
 
     async def _decide(self, request: PromoteRequest | None = None, polled: PollResult | None = None) -> Wait:
         member, view = self._member, self._control.view()
-        if duty.is_role_taken_from_data(
-            member.intent, view, is_standby=not member.intent.role and member.data.is_standby()
-        ):
+        is_standby = not member.intent.role and not self._is_to_found_standby and member.data.is_standby()
+        if duty.is_role_taken_from_data(member.intent, view, is_standby=is_standby):
             member.intents.apply(Intent.following, None if view.names_me else view.named_primary)
         situation = self._situation(is_asked=request is not None)
         if duty.may_start(situation, view) and not situation.may_start:
@@ -156,6 +162,10 @@ class RoleController:
         self.show(wait)
         return wait
 
+    @property
+    def _is_to_found_standby(self) -> bool:
+        return self._standby is not None and self._standby.is_to_be_founded
+
     def _situation(self, *, is_asked: bool) -> Situation:
         member = self._member
         return Situation(
@@ -170,6 +180,7 @@ class RoleController:
             may_start=member.start_decision.may_start,
             is_busy=member.shutdown.has_begun or (self._operations.changing_roles is not None and not is_asked),
             fails_over_automatically=member.live.current.failover == "automatic",
+            is_to_found_standby=self._is_to_found_standby,
         )
 
     async def _attend_to(
@@ -189,6 +200,8 @@ class RoleController:
                 return await self._bootstrap(view)
             case Duty.OPEN:
                 return await self._open(view, request, polled)
+            case Duty.LEAD_STANDBY:
+                return await self._standby.attend(view) if self._standby else Wait(duty.LACKS_SOURCE, Phase.FAILED)
             case Duty.FAIL_OVER:
                 return await self._failover.contend(view, self.show)
             case Duty.ASK_REPLICA_TO_TAKE_OVER:
@@ -210,6 +223,8 @@ class RoleController:
         members = await self._ask_members(timings.POLL)
         if member.upstream.primary:
             return NOTHING_TO_DO
+        if member.intent.is_standby:
+            return DECIDE_AGAIN
         could_have_unlisted_replicas = member.secrets.read("replication_password") and not member.settings.peers
         is_early = clock.now() - (self._began_at or 0) < timings.LISTEN_BEFORE_INITDB
         decision = startup.decide_bootstrap(
@@ -224,6 +239,8 @@ class RoleController:
             return Wait(decision.reason)
         if decision is not Proceed.NOW:
             return decision
+        if self._standby:
+            return await self._standby.found(view)
         promotion = history.of_bootstrap(rfc3339(clock.wall_time()), is_restore=bool(member.settings.restore_from))
         member.intents.apply(Intent.as_primary)
         member.intents.apply(Intent.with_promotion, promotion)

@@ -7,9 +7,11 @@ from agent.control.interfaces import LeaseStore, LeaseWrite, StoredLease, StoreE
 from agent.rules import lease as rules
 from agent.rules.lease import LeaseRecord, LeaseView, ObservedLease
 from agent.rules.timings import LeaseTimings
+from agent.rules.upgrade import record_after
 from agent.system import clock
 from agent.system.waiting import Notifier
 from agent.wire.errors import OperationalError
+from agent.wire.peer import Upgrade
 
 
 class Conflict(OperationalError):
@@ -17,10 +19,13 @@ class Conflict(OperationalError):
 
 
 class Lease:
-    def __init__(self, store: LeaseStore, timings: LeaseTimings, identity: str, lock_id: str) -> None:
+    def __init__(
+        self, store: LeaseStore, timings: LeaseTimings, identity: str, lock_id: str, upgrade: Upgrade | None = None
+    ) -> None:
         self._store = store
         self._timings = timings
         self._lock_id = lock_id
+        self._upgrade = upgrade
         self._unanswered: set[str | None] = set()
         """The version that a write with no reply was decided on."""
         self._newest_version = 0
@@ -97,7 +102,7 @@ class Lease:
         await self._write(None, record.replace(is_released=True), version)
 
     async def _write(self, holder: str | None, record: LeaseRecord, version: str | None) -> None:
-        write = LeaseWrite(holder, self._timings.duration, record.model_dump_json(), is_renewal=self.is_mine)
+        write = LeaseWrite(holder, self._timings.duration, record.as_json(), is_renewal=self.is_mine)
         before, self._unanswered = self.observed, {version}
         stored = await self._call(lambda timeout: self._store.compare_and_swap(version, write, timeout))
         self._unanswered = set()
@@ -137,6 +142,7 @@ class Lease:
             return
         duration = (stored and stored.duration) or max(self._timings.duration, before.duration if before else 0)
         record, is_unreadable = rules.read_record(stored.record if stored else None)
+        record = record and record_after(self._upgrade, record)
         holder = stored.holder if stored else None
         is_from_backup = version is not None and version.isdigit() and int(version) < self._newest_version
         self.observed = ObservedLease(version, holder, duration, record, clock.now(), is_unreadable, is_from_backup)

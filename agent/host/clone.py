@@ -47,7 +47,8 @@ async def stage_clone(local: Installation, source: WalSource, reply: JoinReply, 
     argv: list[str | Path] = [local.programs / "pg_basebackup", "--pgdata", layout.staging, "--no-password"]
     conninfo = copy_conninfo(local, source)
     argv += ["--dbname", conninfo, "--checkpoint=fast", "--progress", "--verbose"]
-    argv += ["--wal-method=stream", "--slot", slot_name(local.settings.name), "--no-manifest"]
+    slot = source.external_slot if source.is_external else slot_name(local.settings.name)
+    argv += ["--wal-method=stream", *(["--slot", slot] if slot else []), "--no-manifest"]
     tablespaces = await _ask_primary(local, source, reply, _tablespace_locations) or []
     argv += await finish_in_thread(lambda: _stage_locations(local, reply, tablespaces))
     await _run_pg_basebackup(local, source, argv, partial(source_is_working, conninfo, reply.database), on_progress)
@@ -58,7 +59,11 @@ async def stage_clone(local: Installation, source: WalSource, reply: JoinReply, 
         )
     if reply.links is not None:
         await finish_in_thread(lambda: _unlink_later_tablespaces(layout.staging, tablespaces))
-    if reply.links != {}:
+    if source.is_external:
+        from agent.postgres.source_configuration import adapt_to_this_member
+
+        await finish_in_thread(lambda: adapt_to_this_member(layout.staging, layout.account))
+    elif reply.links != {}:
         mirror = partial(linked_files.mirror_links, layout=layout, clone=layout.staging, links=reply.links)
         await _ask_primary(local, source, reply, mirror)
     await finish_in_thread(lambda: _finish_clone(layout, reply))

@@ -30,7 +30,10 @@ _ASK_SECONDS = 5
 
 def copy_conninfo(local: Installation, source: WalSource) -> str:
     """Each attempt has an application name of its own. Under the member's, a clone would count towards the quorum."""
-    return local.config.conninfo(source.endpoints, f"pgpod copy {secrets.token_hex(4)}", source.ips)
+    name = f"pgpod copy {secrets.token_hex(4)}"
+    if source.is_external:
+        return local.config.source_conninfo(source.endpoints[0], name)
+    return local.config.member_conninfo(source.endpoints, name, source.ips, is_in_standby=source.is_in_standby)
 
 
 def describe_silence(source: WalSource) -> str:

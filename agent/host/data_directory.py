@@ -102,6 +102,10 @@ class LocalDataDirectory:
         files = WalFiles(self._layout.wal, history, segment_size)
         return await finish_in_thread(lambda: files.is_record_incomplete(record, received))
 
+    async def ends_in_shutdown(self, history: History, end: int, segment_size: int) -> bool:
+        files = WalFiles(self._layout.wal, history, segment_size)
+        return await finish_in_thread(lambda: files.ends_in_shutdown(end))
+
     async def find_wal_end(self, control: ControlFile) -> WalEnd | None:
         return await wal_end.find_wal_end(self._layout, control, self._programs, self._children)
 

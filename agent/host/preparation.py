@@ -16,7 +16,8 @@ from agent.postgres.control_file import read_control_file
 from agent.postgres.data_directory import major_version
 from agent.postgres.layout import Layout
 from agent.postgres.preflight import check_directories
-from agent.postgres.programs import Programs, find_programs
+from agent.postgres.programs import SUPPORTED_MAJORS, Programs, find_programs
+from agent.rules.intent import Intent
 from agent.settings.load import SettingsSource
 from agent.settings.logical_slots import check_logical_slot_version
 from agent.settings.model import SECRETS, Settings, variable_name
@@ -28,6 +29,7 @@ from agent.system.processes import server_processes
 from agent.system.tls import Certificates
 from agent.system.waiting import Notifier
 from agent.wire.errors import ConfigError, OperationalError
+from agent.wire.status import Role
 
 # libpq would obey these in the agent's own connections, and in those of the programs it runs.
 _LIBPQ_VARIABLES = (
@@ -57,6 +59,8 @@ def check_files(settings: Settings) -> list[str]:
         from agent.archive.restore.restorer import check_restore_settings
 
         check_restore_settings(settings)
+    if settings.has_source:
+        _check_source(settings, Secrets(settings).read("standby_of") or "")
     if not settings.queries:
         return []
     from agent.metrics.queries import check_queries
@@ -64,15 +68,30 @@ def check_files(settings: Settings) -> list[str]:
     return check_queries(settings)
 
 
+def _check_source(settings: Settings, source: str) -> None:
+    from agent.archive.storage.source import writes_into
+    from agent.postgres import source_address
+
+    if not source_address.is_archive(source):
+        source_address.parse_source(source)
+    elif settings.standby_slot:
+        raise ConfigError("PGPOD_STANDBY_OF is an archive, which has no slots; unset PGPOD_STANDBY_SLOT")
+    elif writes_into(settings.archive or os.devnull, source_address.parse_archive(source)):
+        raise ConfigError(
+            f"PGPOD_ARCHIVE is {settings.archive!r}, the archive that PGPOD_STANDBY_OF follows; "
+            "give this cluster an archive of its own"
+        )
+
+
 def check(source: SettingsSource, settings: Settings) -> Checked:
     check_files(settings)
     layout = Layout.of(settings)
     try:
-        is_being_rewound = layout.state.is_dir() and IntentStore(StateDirectory(layout), Notifier()).value.is_rewinding
+        intent = IntentStore(StateDirectory(layout), Notifier()).value if layout.state.is_dir() else Intent()
         # First, since another version's control file may not be readable.
-        programs = find_programs(settings.bindir, major_version(layout.pgdata))
+        programs = _find_programs(settings, major_version(layout.pgdata), intent)
         check_logical_slot_version(settings, programs.major)
-        check_directories(settings, layout, is_being_rewound=is_being_rewound)
+        check_directories(settings, layout, is_being_rewound=intent.is_rewinding)
     except OSError as error:
         raise ConfigError(
             f"PGDATA is {str(settings.pgdata)!r}, and {error.filename} cannot be read ({error.strerror}); "
@@ -89,6 +108,18 @@ def check(source: SettingsSource, settings: Settings) -> Checked:
         open_sockets("PGPOD_LISTEN", settings.listen),
         open_sockets("PGPOD_METRICS_LISTEN", settings.metrics_listen) if settings.metrics_listen else [],
     )
+
+
+def _find_programs(settings: Settings, data_major: int | None, intent: Intent) -> Programs:
+    """A replica may have data of an older version, which it keeps down until it can clone an upgraded primary."""
+    try:
+        return find_programs(settings.bindir, data_major)
+    except ConfigError:
+        if intent.role is Role.REPLICA and data_major in SUPPORTED_MAJORS and data_major:
+            with suppress(ConfigError):
+                if (newer := find_programs(settings.bindir, None)).major > data_major:
+                    return newer
+        raise
 
 
 def scrub_environment(layout: Layout) -> dict[str, str]:

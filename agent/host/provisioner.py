@@ -43,7 +43,15 @@ class LocalProvisioner:
         await finish_in_thread(lambda: data_directory.clear_staging(self._layout, makes_own_tablespaces=True))
 
     async def stage_clone(self, source: WalSource, reply: JoinReply, on_progress: OnProgress) -> None:
-        await clone.stage_clone(self._local, source, reply, on_progress)
+        local = self._local
+        if source.endpoints:
+            await clone.stage_clone(local, source, reply, on_progress)
+            return
+        from agent.archive.restore.restorer import unpack_newest_backup
+
+        await unpack_newest_backup(
+            source.address, local.settings, local.layout, local.programs, local.children, on_progress
+        )
 
     async def move_in(self) -> None:
         await finish_in_thread(lambda: data_directory.move_in(self._layout))
@@ -62,6 +70,8 @@ class LocalProvisioner:
         on_progress: OnProgress,
         record_rewinding: Callable[[bool], Awaitable[None]],
     ) -> str | None:
+        if not source.endpoints:
+            return "the source is an archive"
         cause = await rewind.run_pg_rewind(self._local, source, reply, restore_command, on_progress, record_rewinding)
         if not cause:
             await finish_in_thread(lambda: data_directory.mark_as_standby(self._layout, self._layout.pgdata))

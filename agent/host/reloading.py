@@ -141,6 +141,8 @@ class Reloader:
         # The password may change while the agent runs, but not come or go.
         if self._settings.has_poolers != running.has_poolers:
             keys |= {"pooler_password", "pooler_password_file"}
+        if self._settings.has_source != running.has_source:
+            keys |= {"standby_of", "standby_of_file"}
         return sorted(variable_name(key) for key in keys if getattr(self._settings, key) != getattr(running, key))
 
     async def _reload(self) -> None:
@@ -187,6 +189,7 @@ class Reloader:
         self._certificates.refresh()
         settings = await asyncio.to_thread(self._source.load)
         member.secrets.adopt(settings)
+        self._local.config.check_source()
         self._check_quorum(settings)
         self._settings = settings
         member.live.note_pending_agent_restart(self._not_live())

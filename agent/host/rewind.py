@@ -30,6 +30,8 @@ from agent.postgres.conf_text import assignments
 from agent.postgres.layout import Layout
 from agent.postgres.primary_connection import open_primary
 from agent.postgres.rewind_relay import RewindRelay
+from agent.postgres.roles import FUNCTIONS_FOR_REWIND
+from agent.postgres.session import SqlError
 from agent.postgres.timelines import History, history_name
 from agent.rules.replication import WalSource
 from agent.system.files import copy_durably, rename_durably, write_atomically
@@ -98,6 +100,8 @@ async def run_pg_rewind(
         primary.cut()
 
     conninfo = copy_conninfo(local, source)
+    if (source.is_external or source.is_in_standby) and (cause := await _why_not_allowed(conninfo, source, reply)):
+        return cause
     async with (
         open_primary(conninfo, reply.database) as primary,
         RewindRelay(primary, layout) as relay,
@@ -125,6 +129,26 @@ async def run_pg_rewind(
     if finished.code and relay.primary_failure:
         raise OperationalError(f"pg_rewind could not read from {source.address}: {relay.primary_failure}")
     finished.check()
+    return None
+
+
+async def _why_not_allowed(conninfo: str, source: WalSource, reply: JoinReply) -> str | None:
+    """In a standby cluster, where no agent has granted the rights or made the checkpoint that pg_rewind needs."""
+    rights = " and ".join(f"has_function_privilege('{function}', 'execute')" for function in FUNCTIONS_FOR_REWIND)
+    query = f"select {rights}, timeline_id from pg_control_checkpoint()".encode()
+    try:
+        async with open_primary(conninfo, reply.database) as primary:
+            [[may_read, timeline]] = await primary.run(lambda connection: connection.rows(query))
+    except SqlError as error:
+        if "pg_hba.conf" in str(error) or "permission denied" in str(error):
+            return f"{source.address} refuses: {error}"
+        raise
+    if may_read != b"t":
+        return "the source has not granted its replication role the functions that pg_rewind needs"
+    if int(timeline or 0) < reply.timeline:
+        raise OperationalError(
+            f"the rewind waits for {source.address} to have a checkpoint on timeline {reply.timeline}"
+        )
     return None
 
 

@@ -140,10 +140,16 @@ class HealthMonitor:
         is_steady = sample and (
             sample.is_primary or sample.is_delaying or (sample.is_streaming and self.has_caught_up(sample))
         )
-        if not is_steady or self._unresponsive_since:
+        # A leader that follows an archive never streams.
+        follows_archive = sample and member.upstream.source and not member.upstream.source.endpoints
+        if not (is_steady or follows_archive) or self._unresponsive_since:
             return 0.25 if member.upstream.primary else 1
         timings = member.permit.timings
-        return timings.health_check_interval if timings and member.observer.is_primary else None
+        return (
+            timings.health_check_interval
+            if timings and (member.observer.is_primary or member.is_standby_leader)
+            else None
+        )
 
     async def _check_closed_server(self) -> float | None:
         member, postmaster = self._member, self._member.postmaster
@@ -218,7 +224,7 @@ class HealthMonitor:
             primary,
             seconds_stuck=sample.taken_at - max(observer.replay_moved_at, self._primary_since),
             is_held_on_purpose=sample.is_paused or sample.is_delaying,
-            can_fetch="restore_command" in member.archive.parameters(),
+            can_fetch="restore_command" in member.archive.parameters() and not member.is_standby_leader,
             has_more_on_disk=not member.postmaster.has_asked_for_wal and observer.has_wal_beyond(sample.position),
         ):
             self._stranded = member.postmaster.process, member.upstream.primary

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from agent.archive.interface import Archive
 from agent.archive.view import ArchiveView
+from agent.member.source import Source
 from agent.postgres.config import UserConfig
 from agent.postgres.control_file import ControlFile
 from agent.postgres.postmaster import ShutdownTimeouts
@@ -100,6 +101,8 @@ class DataDirectory(Protocol):
 
     async def is_record_incomplete(self, history: History, record: int, received: int, segment_size: int) -> bool:
         """Whether the WAL from `record` to `received` may be the beginning of one record."""
+
+    async def ends_in_shutdown(self, history: History, end: int, segment_size: int) -> bool: ...
 
     async def find_wal_end(self, control: ControlFile) -> WalEnd | None:
         """None if it cannot be found with the programs that are installed."""
@@ -387,3 +390,6 @@ class Host:
     watchdog: Watchdog
     open_archive: Callable[[Callable[[], ArchiveView], Notifier], Archive]
     """Given what to ask about the member, and what notifies of its changes."""
+    source: Source | None = None
+    older_data: tuple[str, int] | None = None
+    """The system ID and the major version of a replica's data that these programs cannot run."""

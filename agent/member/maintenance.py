@@ -59,6 +59,10 @@ class PrimaryMaintenance:
             return
         if member.settings.archives:
             await member.data.keep_reserve(member.observer.segment_size)
+        # The replicas of a promoted standby cluster may be waiting for their role to be made.
+        if self._owes_checkpoint() and member.intent.site:
+            async with self._lock:
+                await member.database.ensure_roles()
         if self._owes_checkpoint():
             await asyncio.sleep(_CHECKPOINT_DELAY_SECONDS)
         await self.prepare_for_replicas()
@@ -83,5 +87,7 @@ class PrimaryMaintenance:
                 version = await member.database.roles_version()
                 self._granted_in = await member.database.ensure_roles()
                 self._roles_version = version
+            if member.is_standby_leader and self._owes_checkpoint():
+                await member.database.checkpoint(_CHECKPOINT_SECONDS)
             if member.observer.is_primary and self._owes_checkpoint():
                 await member.database.checkpoint(_CHECKPOINT_SECONDS, switch_wal=member.settings.archives)

@@ -1,6 +1,7 @@
 """The owners of this member's state, and the few conclusions that need several of them. It has no state itself."""
 
 import logging
+import re
 
 from agent.archive.view import ArchiveView
 from agent.member.activity import Activity
@@ -17,12 +18,13 @@ from agent.member.size import DatabaseSize
 from agent.member.warnings import Warnings
 from agent.rules.control import StartDecision
 from agent.rules.data import wal_still_lost
-from agent.rules.divergence import history_of
+from agent.rules.divergence import fork_passed, history_of
 from agent.rules.intent import Intent
 from agent.rules.logical_slots import SlotDirections
 from agent.rules.phase import describe_loss, why_waiting
 from agent.rules.replication import Detachment, SyncStandbys
 from agent.rules.timings import LeaseTimings
+from agent.rules.upgrade import describe_old_data
 from agent.rules.upstream import Upstream
 from agent.rules.wal import Position
 from agent.settings.model import Settings
@@ -72,7 +74,7 @@ class Member:
         host.watchdog.exited.listen(changed.notify)
 
     def _revoke_permit_of_replica(self) -> None:
-        if self.permit.until and self.intent.role is not Role.PRIMARY:
+        if self.permit.until and not self.intends_to_lead:
             self.permit.revoke()
 
     def _stop_unguarded_server(self, error: OperationalError) -> None:
@@ -102,6 +104,32 @@ class Member:
     @property
     def slot_directions(self) -> SlotDirections:
         return self.directions.logical_slots.value
+
+    @property
+    def major(self) -> int:
+        """Of PostgreSQL's programs."""
+        return int(re.split(r"\D", self.host.postgres_version)[0])
+
+    @property
+    def older_major(self) -> int | None:
+        """That of the data, while it is of an older version than the programs."""
+        older = self.host.older_data
+        return older[1] if older and older[0] == self.observer.system_id else None
+
+    def is_of_system(self, system_id: str | None) -> bool:
+        """A member that has never had data belongs to whichever cluster it hears of."""
+        return (self.observer.system_id or self.intent.system_id) in (None, system_id)
+
+    @property
+    def intends_to_lead(self) -> bool:
+        """It is to be the primary, or the leader of a standby cluster."""
+        intent = self.intent
+        return intent.role is Role.PRIMARY or (intent.site is not None and intent.site.leader == self.settings.name)
+
+    @property
+    def is_standby_leader(self) -> bool:
+        """It has the permit, which without the intent to be the primary lets it write nothing."""
+        return self.intent.is_standby and self.permit.is_valid and not self.shutdown.stops_server
 
     @property
     def is_leading(self) -> bool:
@@ -146,10 +174,11 @@ class Member:
 
     @property
     def waiting(self) -> tuple[Phase, str] | None:
+        if (older := self.older_major) and not self.intent.reinit:
+            return Phase.FAILED, self.upstream.failure or describe_old_data(older, self.major)
         loss = describe_loss(self.lost_wal, is_wal_reset=self.observer.is_wal_reset)
-        return why_waiting(
-            self.intent.role, self.start_decision, self.upstream, is_permitted=self.permit.is_valid, loss=loss
-        )
+        is_permitted = self.permit.is_valid and not self.intent.is_standby
+        return why_waiting(self.intent.role, self.start_decision, self.upstream, is_permitted=is_permitted, loss=loss)
 
     def describe(self) -> tuple[Phase, str | None]:
         """The phase and its reason, as far as they are known without asking the server."""
@@ -183,13 +212,20 @@ class Member:
         is_following = started_as is Role.REPLICA and postmaster.is_alive
         is_changing = detachment.is_detached or detachment.is_taking_over or (postmaster.is_stopping and is_following)
         is_replica = self.intent.role is Role.REPLICA
+        site, leads = self.intent.site, is_following and self.is_standby_leader
+        is_past_fork = leads and own and primary and fork_passed(own.history, own.replayed, primary) is not None
         return ArchiveView(
             system_id=self.observer.system_id,
             segment_size=self.observer.segment_size,
-            history=history_of(primary) if primary else own.history if own and not is_replica else None,
+            history=history_of(primary) if primary else own.history if own and (leads or not is_replica) else None,
             is_primary=self.observer.was_primary and postmaster.is_ready and started_as is Role.PRIMARY,
             is_following=is_following,
             may_fetch=is_replica and not is_changing,
             upstream_last_archived=primary.last_archived if primary else None,
             has_stray_wal=self.intent.has_stray_wal or self.has_left_recovery_unasked,
+            leads_standby=leads,
+            follows_archive=bool(
+                leads and (source := self.upstream.source) and not source.endpoints and not is_past_fork
+            ),
+            has_own_last_wal=bool(leads and site and own and own.history.timeline == site.wrote_timeline),
         )

@@ -145,6 +145,7 @@ class Reconciler:
             is_empty=is_down and member.data.is_empty(),
             is_detached=member.detachment.is_detached,
             is_wal_reset=observer.is_wal_reset,
+            is_of_older_major=member.older_major is not None,
             lost_wal=member.lost_wal,
             has_lost_checkpoint=end is not None and control is not None and end.position <= control.checkpoint,
             needs_wal_to_be_consistent=server is ServerState.RECOVERING and member.postmaster.has_asked_for_wal,

@@ -106,6 +106,11 @@ READINGS = (
     _reading("progress_ratio", "How far a clone, restore or rewind has come.", lambda now: now.status.progress),
     _reading("is_primary", "1 if PostgreSQL answered as a primary.", lambda now: now.is_up and now.status.is_primary),
     _reading(
+        "is_standby_leader",
+        "1 if PostgreSQL answered as the leader of a standby cluster.",
+        lambda now: now.is_up and now.status.is_standby_leader,
+    ),
+    _reading(
         "intends_primary",
         "1 if the member is meant to be the primary.",
         lambda now: now.status.intended_role == Role.PRIMARY,
@@ -125,13 +130,22 @@ READINGS = (
     ),
     _reading(
         "replication_lag_bytes",
-        "How far this replica is behind the primary; absent when unknown.",
+        "How far this replica is behind the primary, or a standby leader behind its source; absent when unknown.",
         lambda now: now.status.lag_bytes if now.is_live_replica else None,
     ),
     _reading(
         "wal_receiver_active",
-        "1 if this replica streams.",
-        lambda now: now.status.is_wal_receiver_active if now.is_live_replica else None,
+        "1 if this replica streams from another member.",
+        lambda now: (
+            now.status.is_wal_receiver_active if now.is_live_replica and not now.status.is_standby_leader else None
+        ),
+    ),
+    _reading(
+        "source_followed",
+        "On a standby leader: 1 if it streams from its source, or reads its archive.",
+        lambda now: (
+            (now.status.is_wal_receiver_active or not now.status.reason) if now.status.is_standby_leader else None
+        ),
     ),
     _reading(
         "replay_paused",

@@ -52,7 +52,10 @@ class Metrics:
         self._status = status
         self._archive = archive
         self._figures = figures
-        self._session = self._connect("", "pg_catalog")
+        self._session = self._monitor_session = self._connect("", "pg_catalog")
+        # A standby cluster's data may lack the monitoring role. Only the agent's own statements run in this session,
+        # since a function that a custom query calls could leave the role.
+        self._standby_session = self._connect("", "pg_catalog", as_superuser=True)
         self._quick = Statement(QUICK_VIEWS, programs.major)
         self._sizes = Statement(SIZE_VIEWS, programs.major)
         self._custom = self._custom_queries(programs) if settings.queries else None
@@ -68,17 +71,19 @@ class Metrics:
         self._background = TaskOwner()
         self._scrape: asyncio.Task[bytes] | None = None
 
-    def _connect(self, database: str, search_path: str = "pg_catalog,public") -> SqlSession:
+    def _connect(
+        self, database: str, search_path: str = "pg_catalog,public", *, as_superuser: bool = False
+    ) -> SqlSession:
         settings = {"default_transaction_read_only": "on", "statement_timeout": "2s", "search_path": search_path}
         port = self._settings.pgport
         return SqlSession(
             self._layout.run,
             port,
-            MONITOR_ROLE,
+            self._settings.postgres_user if as_superuser else MONITOR_ROLE,
             database=database or None,
             other_databases=settings_databases(self._settings),
             is_superuser=False,
-            settings=settings,
+            settings=settings | ({"role": "pg_monitor"} if as_superuser else {}),
         )
 
     def _custom_queries(self, programs: Programs) -> "CustomQueries":
@@ -121,6 +126,9 @@ class Metrics:
     async def _read(self) -> bytes:
         page = Page()
         status, is_up = await self._status()
+        if (session := self._standby_session if status.standby_of else self._monitor_session) is not self._session:
+            self._session.close()
+            self._session = session
         if is_up:
             is_up = not isinstance(await self._collect("statistics", self._quick, page), SqlTimeout)
         if is_up:

@@ -34,6 +34,14 @@ from agent.wire.warnings import StatusWarning
 
 REPLICATION_ROLE = "pgpod_replication"
 MONITOR_ROLE = "pgpod_monitor"
+CONNECTION_LIMITS = {
+    "gssencmode": "disable",
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "tcp_user_timeout": "15000",
+    "options": "-c wal_sender_timeout=20s",
+}
 _MEGABYTE = 1 << 20
 # Some network file systems report exabytes, of which a quarter is more than PostgreSQL accepts. Others report 0.
 _MOST_MEGABYTES = (1 << 31) - 1
@@ -70,11 +78,12 @@ class Configuration:
         for_role: Mapping[str, str],
         pems: Pems | None,
         reload: Callable[[], object] | None = None,
+        source_role: str | None = None,
     ) -> bool:
         """Writes the configuration files. Returns whether a running server must reload.
 
         With `reload`, a change to postgresql.auto.conf is written in a thread, which then calls `reload`. So the caller
-        never waits for the data volume.
+        never waits for the data volume. `source_role` may log in to replicate, as the agent's own role may.
         """
         layout = self._layout
         owned = self._owned(layout.pgdata, layout.run, for_role)
@@ -82,7 +91,8 @@ class Configuration:
         hba_file = layout.pgdata / (written["hba_file"].value if "hba_file" in written else "pg_hba.conf")
         rules = read_own_rules(hba_file)
         inherits_rule = not rules.asks_for_closing_rule and (layout.pgdata / INHERITED_RULE).exists()
-        files = {self.hba_file.name: self._hba(user.pg_hba, rules, inherits_rule).encode(errors="surrogateescape")}
+        hba = self._hba(user.pg_hba, rules, inherits_rule, source_role)
+        files = {self.hba_file.name: hba.encode(errors="surrogateescape")}
         if pems:
             # PostgreSQL refuses a key that others can read, which is how Secrets are mounted.
             files |= {"tls.crt": pems.cert, "tls.key": pems.key}
@@ -171,13 +181,15 @@ class Configuration:
         found, account = directory.stat(), self._layout.account
         return not account.is_other_user or found.st_uid == account.uid or bool(found.st_mode & 0o002)
 
-    def _hba(self, user_lines: Sequence[str], rules: OwnRules, inherits_rule: bool) -> str:
+    def _hba(self, user_lines: Sequence[str], rules: OwnRules, inherits_rule: bool, source_role: str | None) -> str:
         superuser, method = quote_name(self._settings.postgres_user), self._settings.postgres_host_auth_method
         host = "hostssl" if self._settings.tls_cert else "host"
         lines = [
             f"local all {superuser},{MONITOR_ROLE} trust",
             f"local replication {superuser} trust",
             f"{host} replication,all {REPLICATION_ROLE} all scram-sha-256",
+            # md5 takes a password that is stored for SCRAM too.
+            *([f"{host} replication,all {quote_name(source_role)} all md5"] if source_role else []),
             *([f"{host} all {POOLER_ROLE} all scram-sha-256"] if self._settings.has_poolers else []),
             f"host all {REPLICATION_ROLE},{MONITOR_ROLE},{POOLER_ROLE} all reject",
             *user_lines,
@@ -228,11 +240,6 @@ class Configuration:
             dbname="postgres",
             passfile=f"{self._layout.run}/pgpass",
             application_name=application_name,
-            gssencmode="disable",
-            connect_timeout=5,
-            keepalives_idle=5,
-            keepalives_interval=2,
-            tcp_user_timeout=15_000,
-            options="-c wal_sender_timeout=20s",
+            **CONNECTION_LIMITS,
             **security,
         )

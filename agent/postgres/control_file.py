@@ -48,9 +48,9 @@ class ControlFile:
         return max(self.checkpoint_timeline, self.min_recovery_timeline)
 
 
-def read_control_file(pgdata: Path) -> ControlFile | None:
+def read_control_file(pgdata: Path, name: str = "pg_control") -> ControlFile | None:
     try:
-        with open(pgdata / "global/pg_control", "rb", buffering=0) as file:
+        with open(pgdata / "global" / name, "rb", buffering=0) as file:
             fields = _LAYOUT.unpack(file.read(_LAYOUT.size))
         system_id, state, checkpoint, redo, timeline, recovery_point, recovery_timeline, *limits, size = fields
         if not system_id or size.bit_count() != 1:

@@ -29,7 +29,7 @@ def check_directories(settings: Settings, layout: Layout, *, is_being_rewound: b
         raise ConfigError(
             f"PGPOD_STATE_DIR is {str(layout.state)!r}, on another volume than PGDATA; keep both on the data volume"
         )
-    if layout.state_is_inside and (settings.is_clustered or settings.control_plane != "none"):
+    if layout.state_is_inside and (settings.may_have_peers or settings.has_source):
         raise ConfigError(
             f"{where}, the top of its volume, which leaves a member of a cluster no room for its state; stop "
             f"PostgreSQL, move any files there but lost+found into {pgdata}/pgdata, and set PGDATA to that"

@@ -8,7 +8,7 @@ from agent.postgres.session import SqlSession
 from agent.settings.model import Settings
 from agent.settings.secrets import Secrets
 
-_FUNCTIONS_FOR_REWIND = (
+FUNCTIONS_FOR_REWIND = (
     "pg_current_wal_insert_lsn()",
     "pg_tablespace_location(oid)",
     "pg_ls_dir(text, boolean, boolean)",
@@ -35,7 +35,7 @@ async def ensure_roles(session: SqlSession, settings: Settings, secrets: Secrets
     if password := secrets.read("replication_password"):
         await _ensure_own_role(session, REPLICATION_ROLE, may_replicate=True)
         await ensure_password(session, REPLICATION_ROLE, password)
-        for function in _FUNCTIONS_FOR_REWIND:
+        for function in FUNCTIONS_FOR_REWIND:
             may = "select where has_function_privilege(%s, %s, 'execute')"
             if not await session.query(may, [REPLICATION_ROLE, function]):
                 await session.query(f"grant execute on function {function} to {REPLICATION_ROLE}")

@@ -14,6 +14,8 @@ _FIRST_PAGE_HEADER = 40
 _PAGE_ADDRESS = struct.Struct("=8xQ")
 _RECORD_HEADER = struct.Struct("=I4xQBB6x")
 _SWITCH_RECORD = (0, 0x40)
+# Its length, its kind and its resource manager, which are the same from PostgreSQL 14 to 18.
+_SHUTDOWN_RECORD = (114, 0, 0)
 _LONGEST_RECORD = 1 << 30
 
 
@@ -67,6 +69,18 @@ class WalFiles:
         return _is_header_at(record, header) and received < self._end_of_record(
             record, _RECORD_HEADER.unpack(header)[0]
         )
+
+    def ends_in_shutdown(self, end: int) -> bool:
+        """Whether the record that ends there is a shutdown checkpoint. A page header may lie within it."""
+        length = _SHUTDOWN_RECORD[0]
+        for page_header in (0, _PAGE_HEADER, _FIRST_PAGE_HEADER):
+            start = end - (length + -length % 8) - page_header
+            header = self.record_header(start)
+            if _is_header_at(start, header) and self._end_of_record(start, length) == end:
+                found, _, info, resource_manager = _RECORD_HEADER.unpack(header)
+                if (found, info & 0xF0, resource_manager) == _SHUTDOWN_RECORD:
+                    return True
+        return False
 
     def has_anything_after(self, position: int) -> bool:
         """On a primary, which zeroes the rest of a page. It looks as far as the first page of the next segment."""

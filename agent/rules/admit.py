@@ -20,6 +20,7 @@ class View:
     control: ControlView = field(default_factory=ControlView)
     operation: tuple[str, str] | None = None
     """The kind and the ID of the one that is changing roles."""
+    has_live_source: bool = False
 
 
 def busy_with(kind: str, operation_id: str) -> Refusal:
@@ -80,6 +81,8 @@ def _demote(intent: Intent, request: DemoteRequest, view: View) -> Intent:
             Code.WRONG_CLUSTER,
             f"{request.primary} has system ID {named.system_id} and this member {me.system_id}; check the address",
         )
+    if me.leads_standby:
+        raise Refusal(Code.IS_PRIMARY, f"{me.name} leads a standby cluster, and takes no writes; use a switchover")
     if not view.can_replicate:
         raise Refusal(Code.INVALID_SETTINGS, "a replica needs PGPOD_REPLICATION_PASSWORD; set it and restart first")
     return intent.following(request.primary, chosen_on_timeline=me.timeline)
@@ -88,7 +91,11 @@ def _demote(intent: Intent, request: DemoteRequest, view: View) -> Intent:
 def _reinit(intent: Intent, request: ReinitRequest, view: View) -> Intent:
     if view.me.may_write:
         raise Refusal(Code.IS_PRIMARY, f"{view.me.name} is the primary, and its data the only whole copy; switch over")
-    primary = next((other for other in view.others if other.is_primary), None)
+    if view.me.leads_standby:
+        if not view.has_live_source:
+            raise Refusal(Code.NO_PRIMARY, "the source does not answer; keep this data until it can be copied")
+        return intent.reinit_asked(None, discards=request.discard)
+    primary = next((other for other in view.others if other.is_primary or other.leads_standby), None)
     if not primary:
         raise Refusal(Code.NO_PRIMARY, "no live primary is known to clone from; keep this data until there is one")
     return intent.reinit_asked(primary.address, discards=request.discard)

@@ -31,6 +31,7 @@ class DataFacts:
     is_empty: bool = False
     is_detached: bool = False
     is_wal_reset: bool = False
+    is_of_older_major: bool = False
     lost_wal: Position | None = None
     has_lost_checkpoint: bool = False
     """Its WAL ends before the checkpoint that its control file names."""
@@ -49,6 +50,8 @@ def judge_data(intent: Intent, facts: DataFacts, known_reason: str | None) -> tu
         return Data.BEYOND_REPAIR, known_reason
     if facts.is_empty:
         return Data.EMPTY, None
+    if facts.is_of_older_major:
+        return Data.BEYOND_REPAIR, "it is of an older version of PostgreSQL"
     if intent.role is Role.REPLICA and facts.is_wal_reset:
         return Data.BEYOND_REPAIR, "pg_resetwal has discarded its WAL"
     own, primary = facts.position, facts.primary

@@ -10,6 +10,7 @@ from agent.wire.status import Phase, Role
 
 # An operator may name a new primary at any time, and a replica without one asks it this often.
 _REPLICA_ASKS_OPERATOR_SECONDS = 2
+LACKS_SOURCE = "the cluster is a standby, and PGPOD_STANDBY_OF is not set on this member; set it, and restart"
 
 
 class Duty(Enum):
@@ -20,6 +21,8 @@ class Duty(Enum):
     OPEN = auto()
     FAIL_OVER = auto()
     ASK_REPLICA_TO_TAKE_OVER = auto()
+    LEAD_STANDBY = auto()
+    """It sees to it that the standby cluster has a leader."""
     PAUSE = auto()
     """An operation or a shutdown is in charge."""
 
@@ -39,6 +42,8 @@ class Situation:
     is_busy: bool = False
     """An operation is changing roles, or the agent was told to stop."""
     fails_over_automatically: bool = True
+    is_to_found_standby: bool = False
+    """It has PGPOD_STANDBY_OF, and data that no agent has given a role."""
 
 
 def why_control_plane_rejects(me: Situation, control: ControlView) -> str | None:
@@ -50,8 +55,17 @@ def why_control_plane_rejects(me: Situation, control: ControlView) -> str | None
     if lease.observed and lease.observed.is_unreadable:
         return "the Lease holds a record that this release cannot read; run the release that wrote it"
     if me.system_id and control.system_id not in (None, me.system_id) and not me.intent.reinit:
+        mismatch = f"PGDATA holds cluster {me.system_id} and the Lease records {control.system_id}"
+        if (upgrade := me.intent.upgrade) and upgrade.system_id == control.system_id:
+            return f"{mismatch}, which has taken writes since the upgrade; upgrade its present primary instead"
+        if not me.intent.role:
+            return (
+                f"{mismatch}; if pg_upgrade made this data, stop this member and run `pgpod record-upgrade`; if the "
+                f"volume is the wrong one, put the right one back; if that cluster is gone for good, run "
+                f"`{lease.delete_command}`"
+            )
         return (
-            f"PGDATA holds cluster {me.system_id} and the Lease records {control.system_id}; run `pgpod reinit` "
+            f"{mismatch}; run `pgpod reinit` "
             f"to clone that cluster, or, if it is gone for good, `{lease.delete_command}`"
         )
     return None
@@ -72,9 +86,10 @@ def is_role_taken_from_data(intent: Intent, control: ControlView, *, is_standby:
 def next_duty(me: Situation, control: ControlView, request: PromoteRequest | None = None) -> Duty | Wait:
     """`request` is a caller's word that this former primary is to open."""
     intent, lease = me.intent, control.lease
+    is_standby = intent.is_standby or me.is_to_found_standby
     if intent.wants_writes and me.is_permitted:
         return Duty.SERVE
-    if request and not lease:
+    if request and not lease and not is_standby:
         # Without the Lease a caller outranks the settings and the operator, and force outranks a silent candidate.
         return Duty.SETTLE_HANDOVER if intent.handover and not request.force else Duty.OPEN
     if control.unavailable:
@@ -83,6 +98,8 @@ def next_duty(me: Situation, control: ControlView, request: PromoteRequest | Non
         return Wait(reason, Phase.FAILED)
     if me.is_busy:
         return Duty.PAUSE
+    if is_standby:
+        return Duty.LEAD_STANDBY
     if intent.handover:
         return Duty.SETTLE_HANDOVER
     if not lease and (me.is_permitted or me.has_live_primary):

@@ -21,7 +21,7 @@ def address_to_forget(
 
     Only a running primary forgets. Otherwise forgetting would be a way around asking who has the latest data.
     """
-    if not (me.is_primary and me.may_write):
+    if not (me.is_primary and me.may_write) and not me.leads_standby:
         raise Refusal(Code.NO_PRIMARY, f"{me.name} is no running primary, and only that can forget; ask the primary")
     if name == me.name:
         raise Refusal(Code.IS_PRIMARY, f"{name} is the primary; switch over, stop it, and ask again")

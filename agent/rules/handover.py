@@ -23,9 +23,21 @@ def why_not_candidate(me: Report, other: Report, control: ControlView) -> str | 
     """A member that is named need not have PGPOD_CANDIDATE."""
     if other.system_id != me.system_id:
         return "it does not hold this cluster's data"
+    if elsewhere := why_lease_is_not_shared(other, control):
+        return elsewhere
     if control.is_leaving(other.name):
         return "its Pod is being deleted"
     return why_unfit(other)
+
+
+def why_lease_is_not_shared(other: Report, control: ControlView) -> str | None:
+    """A handover passes the Lease on, so it needs one on both sides or on neither."""
+    if other.has_lease is None or other.has_lease == (control.lease is not None):
+        return None
+    steps = f"`pgpod demote {other.address}` on the primary, and then `pgpod promote` on {other.name}"
+    if control.lease:
+        return f"it is at another site, and cannot hold the Lease; to move there, run `pgpod pause`, {steps}"
+    return f"it takes the role only by a Lease that this member does not share; to move there, run {steps}"
 
 
 def ranked_candidates(
@@ -33,6 +45,7 @@ def ranked_candidates(
 ) -> list[Report]:
     """Best first. Raises `Refusal` if there is none."""
     staying = [other for other in in_same_cluster(me, answers) if not control.is_leaving(other.name)]
+    staying = [other for other in staying if not why_lease_is_not_shared(other, control)]
     # One that does not stream may only be reconnecting. The catch-up tells, before writes are stopped.
     if ranked := sorted(choose(staying), key=lambda other: not other.is_streaming):
         return sorted(ranked, key=lambda other: len(missing_slots(me.logical_slots, other)))

@@ -10,7 +10,8 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from agent.wire.base import InternalModel
-from agent.wire.peer import Reservation
+from agent.wire.peer import Reservation, Upgrade
+from agent.wire.site import Site, later_site
 from agent.wire.status import Role
 
 _PROMOTION_IDS_KEPT = 32
@@ -82,6 +83,8 @@ class Intent(InternalModel):
     """This data took writes apart from the cluster: it was promoted by hand, or is a copy that was run elsewhere."""
     promotion: Promotion | None = None
     detached_from: StoredDetachment | None = None
+    site: Site | None = None
+    upgrade: Upgrade | None = None
 
     @property
     def wants_writes(self) -> bool:
@@ -90,6 +93,11 @@ class Intent(InternalModel):
     @property
     def is_handed_over(self) -> bool:
         return self.role is Role.PRIMARY and 0 < self.handed_timeline == self.led_timeline
+
+    @property
+    def is_standby(self) -> bool:
+        """The cluster is a standby of another, and has no primary."""
+        return self.site is not None and self.site.is_standby
 
     @property
     def is_held_for_inspection(self) -> bool:
@@ -139,6 +147,13 @@ class Intent(InternalModel):
         undone = ("led_timeline", "lineage", "took_over", "handed_timeline", "lost_wal", "is_diverged", "has_stray_wal")
         return self.following(None)._replace(**{name: getattr(before, name) for name in undone})
 
+    def with_site(self, heard: Site | None) -> "Intent":
+        """Whoever tells it, a primary that learns that its cluster is a standby stops its writes."""
+        if (site := later_site(self.site, heard)) is self.site:
+            return self
+        stops_writes = site is not None and site.is_standby and self.role is not Role.REPLICA
+        return (self.following(None) if stops_writes else self)._replace(site=site)
+
     def with_fence(self, is_fenced: bool) -> "Intent":
         return self._replace(is_fenced=is_fenced)
 
@@ -179,9 +194,19 @@ class Intent(InternalModel):
             return self.following(None)._replace(led_timeline=0)
         return self
 
+    def upgraded(self, upgrade: Upgrade, system_id: str, new_volume: str) -> "Intent":
+        """Timelines begin anew, so nothing that was known of the old ones is kept."""
+        if (self.upgrade, self.system_id) == (upgrade, system_id):
+            return self
+        volume = self.volume or new_volume
+        return Intent(role=Role.PRIMARY, volume=volume, is_fenced=self.is_fenced, system_id=system_id, upgrade=upgrade)
+
+    def following_upgrade(self, primary: str) -> "Intent":
+        return self.reinit_asked(primary, discards=False)._replace(site=None, reserved=Reservation(), upgrade=None)
+
     def for_restored_data(self, role: Role | None, upstream: str | None) -> "Intent":
-        kept = {name: getattr(self, name) for name in ("volume", "reserved", "is_fenced", "detached_from")}
-        return Intent(role=role, upstream=upstream, **kept)
+        kept = {name: getattr(self, name) for name in ("volume", "reserved", "is_fenced", "detached_from", "site")}
+        return Intent(role=Role.REPLICA if self.is_standby else role, upstream=upstream, **kept)
 
     def with_data_seen(self, system_id: str | None) -> "Intent":
         """A recorded system ID is never overwritten. What was found wrong with data goes when the data does."""
@@ -213,7 +238,7 @@ class Intent(InternalModel):
 
     # Replacing the data
 
-    def reinit_asked(self, primary: str, *, discards: bool) -> "Intent":
+    def reinit_asked(self, primary: str | None, *, discards: bool) -> "Intent":
         return self.following(primary)._replace(reinit="discard" if discards else "set_aside")
 
     def reinit_withdrawn(self) -> "Intent":

@@ -17,6 +17,7 @@ from agent.wire.base import InternalModel
 from agent.wire.errors import Code, Refusal
 from agent.wire.peer import Report
 from agent.wire.shared import Pause
+from agent.wire.site import Site, later_site
 
 _FORMAT = 1
 _FORKS_KEPT = 32
@@ -70,6 +71,11 @@ class LeaseRecord(InternalModel):
     release_reason: str | None = None
     fast_failover: bool = False
     """The leader lets a quorum of replicas replace it before the Lease has run out."""
+    site: Site | None = None
+    """Only of a cluster that is or was a standby."""
+
+    def as_json(self) -> str:
+        return self.model_dump_json(exclude=None if self.site else {"site"})
 
     def replace(self, **changes: object) -> "LeaseRecord":
         return self.model_copy(update=changes)
@@ -78,7 +84,7 @@ class LeaseRecord(InternalModel):
     def urgent_part(self) -> object:
         """What is written as soon as it changes, and not at the next renewal."""
         quorum = self.members, self.synchronous, self.synchronous_in_force, self.lowered_to
-        return quorum, self.system_id, self.timeline, self.pause, self.fast_failover
+        return quorum, self.system_id, self.timeline, self.pause, self.fast_failover, self.site
 
 
 def read_record(text: str | None) -> tuple[LeaseRecord | None, bool]:
@@ -191,6 +197,16 @@ def with_progress(record: LeaseRecord, identity: str, system_id: str | None, his
         reserved=max(record.reserved, history.timeline),
         flushed=record.flushed if is_own and record.timeline == history.timeline else {},
     )
+
+
+def with_site(record: LeaseRecord, site: Site | None, system_id: str | None) -> LeaseRecord:
+    """A standby cluster confirms no commit, so its record has no position and no members. With none on record, a
+    member that does not know of standby clusters never fails over either."""
+    site = later_site(record.site, site)
+    if not site or not site.is_standby:
+        return record if site is record.site else record.replace(site=site)
+    kept = {"leader": record.leader, "lock_id": record.lock_id, "pause": record.pause, **(record.model_extra or {})}
+    return LeaseRecord(site=site, system_id=system_id or record.system_id).replace(**kept)
 
 
 def record_for_new_holder(

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from agent.rules.lease import LeaseRecord
+from agent.wire.errors import Code, Refusal
 from agent.wire.peer import Report
 
 
@@ -129,3 +130,14 @@ def lowering_to_configure(wanted: int | None, record: LeaseRecord | None, *, is_
     if not record or wanted is None:
         return wanted
     return max(wanted, record.lowered_to) if is_leader and record.lowered_to is not None else None
+
+
+def check_second_site_can_commit(own_setting: int, mode: str, answers: Iterable[Report]) -> None:
+    """Before a single replica at a second site is promoted. Its only replicas are the first site's members."""
+    replicas = sum(other.is_candidate for other in answers)
+    if mode == "required" and own_setting > replicas:
+        raise Refusal(
+            Code.NO_QUORUM,
+            f"commits here would wait for {own_setting} synchronous replicas, and {replicas} answer; set this "
+            "member's synchronous_replicas to 0, and ask again",
+        )

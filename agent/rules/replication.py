@@ -11,6 +11,8 @@ from agent.wire.peer import KnownMember, Report
 from agent.wire.status import Role
 
 SLOT_PREFIX = "pgpod_"
+PROMOTED_ON = "pgpod.promoted_on_timeline"
+"""The parameter in which a promoted standby cluster shows `Site.promoted_on` to the other site."""
 
 
 def slot_name(member_name: str) -> str:
@@ -38,6 +40,11 @@ class WalSource:
     """Where the first endpoint's name led when this session of its agent answered. DNS may still say otherwise."""
     handover_fork: tuple[int, int] | None = None
     """If a handover made it the primary: the timeline before its own, and where that ended."""
+    is_in_standby: bool = field(default=False, kw_only=True)
+    """A member of a standby cluster, whose data may have none of pgpod's roles."""
+    is_external: bool = field(default=False, kw_only=True)
+    """No member, but the source of this standby cluster. An archive has no endpoints."""
+    external_slot: str = field(default="", kw_only=True)
 
 
 def handover_fork(report: Report) -> tuple[int, int] | None:
@@ -65,6 +72,10 @@ class ReplicationSettings:
     """`wal_retrieve_retry_interval` is a tenth of a second instead of one."""
     ignores_archive: bool = False
     ignores_apply_delay: bool = False
+    is_in_standby: bool = field(default=False, repr=False)
+    """The members log in to each other as they do to the source."""
+    is_external: bool = field(default=False, repr=False)
+    """The endpoint is the source's."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +151,8 @@ def replication_settings(
             endpoints=source.endpoints,
             ips=source.ips,
             application_name=application_name(name, timeline, wal_end, source),
-            slot="" if is_detached else slot_name(name),
+            slot="" if is_detached else source.external_slot if source.is_external else slot_name(name),
+            is_external=source.is_external,
         )
     # A primary that a fast failover has replaced may still archive WAL that its successor lacks.
     distrusts_archive = intent.detached_from is not None and not upstream
@@ -148,6 +160,7 @@ def replication_settings(
     is_in_handover = has_new_primary and source is not None and is_before_handover(timeline, wal_end, source)
     return replace(
         wanted,
+        is_in_standby=intent.is_standby,
         retries_quickly=is_detached or has_new_primary,
         # On a busy machine even a refusal from the archive takes so long that replay is never seen idle.
         ignores_archive=is_detached or distrusts_archive or is_in_handover,

@@ -29,12 +29,12 @@ class Survey:
 
     @property
     def primary(self) -> RestartState | None:
-        writers = [state for state in self.states.values() if state.report.may_write]
+        writers = [state for state in self.states.values() if state.report.is_leader]
         return writers[0] if len(writers) == 1 and writers[0].is_well else None
 
     @property
     def replicas(self) -> list[RestartState]:
-        return [state for _, state in sorted(self.states.items()) if not state.report.may_write]
+        return [state for _, state in sorted(self.states.items()) if not state.report.is_leader]
 
     @property
     def unwell(self) -> dict[str, str]:

@@ -14,6 +14,7 @@ from agent.rules.divergence import latest_timeline, superseded_by
 from agent.rules.intent import Intent
 from agent.rules.lease import LeaseView
 from agent.rules.replication import SyncStandbys
+from agent.rules.upgrade import why_old_cluster_goes_on
 from agent.rules.wal import LostWal, unheard_replicas
 from agent.rules.witness import Proof, proof_by_witness
 from agent.wire.errors import Code, OperationalError
@@ -163,6 +164,8 @@ def decide_opening(
     # A copy must not even step down beside the real one: it would ask a replica to take over.
     if (lease or not force) and (reason := why_namesake_may_write(me, members.answers)):
         return Wait(reason, code=Code.PRIMARY_ALIVE)
+    if reason := why_old_cluster_goes_on(me, members.answers):
+        return Wait(reason, Phase.FAILED, code=Code.PRIMARY_ALIVE)
     if lost_wal:
         return lost_wal
     rivals = members.answers
@@ -182,7 +185,8 @@ def decide_opening(
 def _why_not_named(me: Report, control: ControlView) -> Wait | None:
     if control.system_id not in (None, me.system_id):
         return Wait(
-            f"PGDATA holds cluster {me.system_id} and the operator has {control.system_id} on record; check the volume",
+            f"PGDATA holds cluster {me.system_id} and the operator has {control.system_id} on record; "
+            + ("have it record the new ID" if me.upgrade else "check the volume"),
             Phase.FAILED,
         )
     # PGPOD_PRIMARY names only the first primary. An operator names the present one.

@@ -32,6 +32,10 @@ class Upstream:
     """Why no primary is known."""
     yet_to_call: tuple[str, ...] = ()
     """The members that have not reached this one by its name yet."""
+    has_live_source: bool = False
+    """On a standby leader: its source answers, and could be copied."""
+    concern: str | None = None
+    """In a standby cluster: why it does not stream, although its upstream is there."""
 
 
 def has_lost_its_data(me: Report, intent: Intent) -> bool:
@@ -47,7 +51,7 @@ def _is_of_this_cluster(me: Report, other: Report, intent: Intent, recorded_syst
 def live_primary(me: Report, others: Sequence[Report], intent: Intent, recorded_system_id: str | None) -> Report | None:
     """Never one that another is known to have replaced."""
     ours = (other for other in others if _is_of_this_cluster(me, other, intent, recorded_system_id))
-    primaries = (other for other in ours if other.is_primary and other.may_write)
+    primaries = (other for other in ours if other.is_primary and other.may_write and not intent.is_standby)
     witnesses = others if intent.reinit else [me, *others]
     return next((primary for primary in primaries if not superseded_by(primary, witnesses)), None)
 
@@ -64,11 +68,19 @@ def incoming_primary(me: Report, others: Sequence[Report], intent: Intent) -> Re
     return None
 
 
+def standby_leader(me: Report, others: Sequence[Report], intent: Intent, recorded: str | None) -> Report | None:
+    """The one that the site names, once its PostgreSQL runs."""
+    named = (other for other in others if intent.site and other.name == intent.site.leader and other.leads_standby)
+    return next((one for one in named if one.is_standby and _is_of_this_cluster(me, one, intent, recorded)), None)
+
+
 def why_primary_is_foreign(
     me: Report, others: Sequence[Report], intent: Intent, recorded_system_id: str | None
 ) -> str | None:
     for other in others:
-        if other.is_primary and not _is_of_this_cluster(me, other, intent, recorded_system_id):
+        if (other.is_primary or (other.leads_standby and other.is_standby)) and not _is_of_this_cluster(
+            me, other, intent, recorded_system_id
+        ):
             expected = me.system_id if me.system_id not in (None, other.system_id) else recorded_system_id
             return (
                 f"{other.address} is the primary of cluster {other.system_id}, not of {expected}, and is not "

@@ -53,7 +53,7 @@ def _word_or_url(*words: str) -> AfterValidator:
     return AfterValidator(validate)
 
 
-def _archive_url(value: str) -> str:
+def archive_url(value: str) -> str:
     if "://" not in value:
         return os.path.abspath(value)
     url = urlsplit(value)
@@ -119,7 +119,7 @@ Size = Annotated[int, _from_text(parse_size)]
 Address = Annotated[str, _from_text(normal_address)]
 Listen = Annotated[str, _from_text(_listen)]
 AbsolutePath = Annotated[Path, _from_text(lambda text: Path(os.path.abspath(text)))]
-ArchiveUrl = Annotated[str, AfterValidator(_archive_url)]
+ArchiveUrl = Annotated[str, AfterValidator(archive_url)]
 Label = Annotated[
     str, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "1 to 63 letters, digits, dots, dashes or underscores")
 ]
@@ -131,6 +131,7 @@ SECRETS = (
     "replication_password",
     "control_plane_token",
     "pooler_password",
+    "standby_of",
 )
 FILE_ONLY = ("parameters", "pg_hba", *DECLARED, "pgbouncer")
 
@@ -211,6 +212,11 @@ class Settings(BaseModel):
     """With `none`: the members' addresses, which may include its own. Needs `PGPOD_PRIMARY`."""
     candidate: bool = True
     """`false`: never synchronous, and primary only when asked by name."""
+    standby_of: SecretStr | None = None
+    """A libpq connection string or URI, or a pgpod archive. A new cluster becomes its [standby](standby.md)."""
+    standby_of_file: AbsolutePath | None = None
+    standby_slot: Annotated[str, _matching(r"[a-z0-9_]{1,63}", "1 to 63 lower-case letters, digits or _")] | None = None
+    """A replication slot to use on that source. It is made if it is missing."""
     proxy: Annotated[str, _word_or_url("auto", "none", "istio", "linkerd", "envoy")] = "auto"
     """The sidecar to wait for: `auto`, `none`, `istio`, `linkerd`, `envoy`, or a readiness URL."""
     proxy_quit_url: Annotated[str, _word_or_url()] | None = None
@@ -308,6 +314,15 @@ class Settings(BaseModel):
     @property
     def has_poolers(self) -> bool:
         return bool(self.pooler_password or self.pooler_password_file)
+
+    @property
+    def is_at_second_site(self) -> bool:
+        """A single replica that knows its cluster by one address, and is none of its candidates."""
+        return not self.candidate and self.control_plane == "none" and not self.peers
+
+    @property
+    def has_source(self) -> bool:
+        return bool(self.standby_of or self.standby_of_file)
 
     @property
     def keeps_logical_slots(self) -> bool:

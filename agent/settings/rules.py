@@ -36,6 +36,7 @@ def check_together(settings: Settings) -> None:
     _check_secrets(settings)
     _check_cluster(settings)
     _check_fast_failover(settings)
+    _check_standby(settings)
     _check_archive(settings, settings.pgdata)
     _check_wal_dir(settings, settings.pgdata)
     _check_ports(settings)
@@ -102,6 +103,17 @@ def _check_fast_failover(settings: Settings) -> None:
         raise ConfigError(
             f"PGPOD_FAST_FAILOVER is {silence:g}s; use at least 250ms, and at most half of PGPOD_LEASE_DURATION"
         )
+
+
+def _check_standby(settings: Settings) -> None:
+    if settings.standby_slot and not settings.has_source:
+        raise ConfigError("PGPOD_STANDBY_SLOT is set without PGPOD_STANDBY_OF; set that to the source")
+    if (settings.standby_slot or "").startswith(("pgpod_", "pgpodarchive")):
+        raise ConfigError(
+            f"PGPOD_STANDBY_SLOT is {settings.standby_slot!r}, and pgpod drops such slots as its own; choose another"
+        )
+    if settings.has_source and settings.restore_from:
+        raise ConfigError("PGPOD_STANDBY_OF and PGPOD_RESTORE_FROM both say where a new cluster comes from; keep one")
 
 
 def _check_archive(settings: Settings, pgdata: Path) -> None:

@@ -65,7 +65,9 @@ class Secrets:
             raise ConfigError(f"{variable} holds a line break or a control character; remove it")
         if key.endswith("token") and not value.isascii():
             raise ConfigError(f"{variable} does not fit an HTTP header; use ASCII")
-        self._on_new_value(value, key)
+        # Only the password in it is blanked, since messages must name the source's hosts.
+        if key != "standby_of":
+            self._on_new_value(value, key)
         if key in self._current:
             self._former[key] = (self._current[key], time.monotonic())
         self._current[key] = value

@@ -107,6 +107,8 @@ class Backup(StoredTar):
     tablespaces: tuple[StoredTablespace, ...] = ()
     linked_files: StoredTar | None = None
     """The content of configuration files that were links in the data directory."""
+    is_from_standby: bool = False
+    """A standby cluster took it, so it is restorable only once the source has finished the segment that it ends in."""
 
     @property
     def total_stored_bytes(self) -> int:

@@ -41,6 +41,11 @@ class DemoteRequest(Request):
     """The member to follow."""
 
 
+class ClusterDemoteRequest(Request):
+    force: bool = False
+    """Follow the source even if that discards what this cluster wrote."""
+
+
 class SwitchoverRequest(Request):
     candidate: str | None = None
     """A name or an address. Left out, the best replica is picked."""

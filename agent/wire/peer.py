@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 from agent.wire.base import Model
 from agent.wire.logical import LogicalSlot
 from agent.wire.operations import Address
+from agent.wire.site import Site
 from agent.wire.status import Phase, Role
 
 _PHASES = frozenset(Phase)
@@ -37,6 +38,16 @@ class LastPrimary(Model):
     timeline: int
     final: tuple[int, tuple[str, ...]] | None = None
     """From its final report: its position, and the members that it told."""
+
+
+class Upgrade(Model):
+    """The data that pg_upgrade made this member's from, and where its WAL ended."""
+
+    system_id: str
+    timeline: int
+    position: int
+    major: int
+    """The new one."""
 
 
 class Report(Model):
@@ -124,11 +135,27 @@ class Report(Model):
     copies_logical_slots: bool = False
     is_handed_over: bool = False
     """It was given `led_timeline` by a primary that had shut down, so the timeline before it has ended for good."""
+    site: Site | None = None
+    upgrade: Upgrade | None = None
+    has_lease: bool | None = None
+    """Whether its control plane is the Lease. A replica at a second site has another than its primary."""
+    has_source: bool = False
+    """PGPOD_STANDBY_OF is set on it."""
+    leads_standby: bool = False
+    """It leads a standby cluster: it follows the source, and the others follow it."""
 
     @field_validator("phase", mode="before")
     @classmethod
     def _allow_later_phases(cls, value: object) -> object:
         return Phase.STARTING if isinstance(value, str) and value not in _PHASES else value
+
+    @property
+    def is_in_standby(self) -> bool:
+        return self.site is not None and self.site.is_standby
+
+    @property
+    def is_leader(self) -> bool:
+        return self.may_write or self.leads_standby
 
     @property
     def rank(self) -> tuple[int, int]:

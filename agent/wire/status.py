@@ -114,7 +114,7 @@ class Status(Model):
     intended_role: Role | None = None
     """What the member is meant to be; null until that is decided."""
     upstream: str | None = None
-    """The member that a replica follows."""
+    """The member that a replica follows, or the host of the source that a standby leader does."""
     lag_bytes: int | None = None
     """How far a replica's replay is behind the primary; null when unknown, and on a primary."""
     postgres_version: str = ""
@@ -123,6 +123,10 @@ class Status(Model):
     """PostgreSQL's system identifier; empty with no data."""
     is_primary: bool = False
     """PostgreSQL answered and is not in recovery."""
+    is_standby_leader: bool = False
+    """It leads a [standby cluster](standby.md)."""
+    standby_of: str | None = None
+    """In a standby cluster: the source's hosts, or its archive."""
     timeline: int = Field(0, alias="timeLineID")
     """The timeline being written or received; 0 with no data."""
     current_lsn: str = ""
@@ -212,6 +216,8 @@ class ClusterReply(Model):
     paused: bool = False
     paused_until: str | None = None
     """RFC 3339; null unless a pause has an end."""
+    standby_leader: str | None = None
+    """In a standby cluster, which has no `primary`."""
 
 
 class ProbeReply(Model):

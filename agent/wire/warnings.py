@@ -31,6 +31,7 @@ class WarningCode(StrEnum):
     NOT_AS_DECLARED = "not_as_declared"
     RESTART_STOPPED = "restart_stopped"
     PARAMETER_OVERRIDDEN = "parameter_overridden"
+    SOURCE_TAKES_WRITES = "source_takes_writes"
     SUBSCRIPTION_DISABLED = "subscription_disabled"
     TABLESPACE_MISSING = "tablespace_missing"
     UNREADABLE_FILE = "unreadable_file"

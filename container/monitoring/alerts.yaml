@@ -3,7 +3,7 @@ groups:
   - name: pgpod
     rules:
       - alert: PgpodNoPrimary
-        expr: max by (namespace, pgpod_cluster) (pgpod_is_primary) == 0
+        expr: max by (namespace, pgpod_cluster) (pgpod_is_primary + pgpod_is_standby_leader or pgpod_is_primary) == 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -59,6 +59,13 @@ groups:
         annotations:
           summary: "The replica {{ $labels.instance }} does not stream."
           runbook: docs/runbook.md#pgpodreplicanotstreaming
+      - alert: PgpodStandbyNotFollowing
+        expr: pgpod_source_followed == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The standby leader {{ $labels.instance }} does not follow its source."
+          runbook: docs/runbook.md#pgpodstandbynotfollowing
       - alert: PgpodReplicaLagging
         expr: pgpod_replication_lag_bytes > 256 * 2^20
         for: 10m
@@ -110,7 +117,7 @@ groups:
       - alert: PgpodBackupOverdue
         expr: |
           time() - (pgpod_backup_last_timestamp_seconds or pgpod_agent_start_time_seconds)
-          > 1.5 * pgpod_backup_interval_seconds and pgpod_is_primary == 1
+          > 1.5 * pgpod_backup_interval_seconds and (pgpod_is_primary == 1 or pgpod_is_standby_leader == 1)
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -7,6 +7,8 @@ tests:
     input_series:
       - {series: 'pgpod_is_primary{namespace="db", pgpod_cluster="bad", instance="bad-0"}', values: 0x30}
       - {series: 'pgpod_is_primary{namespace="db", pgpod_cluster="good", instance="good-0"}', values: 1x30}
+      - {series: 'pgpod_is_primary{namespace="db", pgpod_cluster="standby", instance="standby-0"}', values: 0x30}
+      - {series: 'pgpod_is_standby_leader{namespace="db", pgpod_cluster="standby", instance="standby-0"}', values: 1x30}
     alert_rule_test:
       - eval_time: 30m
         alertname: PgpodNoPrimary
@@ -115,6 +117,19 @@ tests:
             exp_annotations:
               summary: The replica bad-0 does not stream.
               runbook: docs/runbook.md#pgpodreplicanotstreaming
+  - name: PgpodStandbyNotFollowing
+    interval: 1m
+    input_series:
+      - {series: 'pgpod_source_followed{namespace="db", pgpod_cluster="bad", instance="bad-0"}', values: 0x30}
+      - {series: 'pgpod_source_followed{namespace="db", pgpod_cluster="good", instance="good-0"}', values: 1x30}
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: PgpodStandbyNotFollowing
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, pgpod_cluster: bad, instance: bad-0}
+            exp_annotations:
+              summary: The standby leader bad-0 does not follow its source.
+              runbook: docs/runbook.md#pgpodstandbynotfollowing
   - name: PgpodReplicaLagging
     interval: 1m
     input_series:

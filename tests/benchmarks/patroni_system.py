@@ -55,12 +55,13 @@ def postgres_exporter(node):
 class Patroni(System):
     status_path, ready_path = "/patroni", "/readiness"
 
-    def __init__(self, directory, size, etcd_address):
+    def __init__(self, directory, size, etcd_address, env=None):
         super().__init__(directory, size)
         self._program = Path(sys.executable).with_name("patroni")
         if not self._program.exists():
             lacking("Patroni is not installed; run make bench")
         self._etcd = etcd_address
+        self._env = env or {}
 
     def start(self, node):
         postgres = f"127.0.0.1:{node.pgport}"
@@ -86,7 +87,7 @@ class Patroni(System):
         file = node.pgdata.with_suffix(".yaml")
         file.write_text(json.dumps(config))
         reaper = [sys.executable, Path(__file__).with_name("reaper.py")]
-        node.run([*reaper, *self._unprivileged(), self._program, file], env={"PATH": os.environ["PATH"]})
+        node.run([*reaper, *self._unprivileged(), self._program, file], env={"PATH": os.environ["PATH"]} | self._env)
 
     def _unprivileged(self):
         """Patroni cannot run PostgreSQL as root, and must still read a checkout that only root may."""

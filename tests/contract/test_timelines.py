@@ -112,3 +112,17 @@ async def test_a_standby_that_has_replayed_past_the_fork_does_not_follow(machine
     await a.kill()
     await a.start_standby()
     assert a.data.newest_history_file() == 0
+
+
+async def test_a_standby_s_wal_ends_in_a_shutdown_checkpoint_only_after_a_clean_stop(machines):
+    a, b = await machines.pair()
+
+    async def ends_in_shutdown(end):
+        await b.until(lambda sample: sample.replayed >= end, "it has replayed that")
+        return await b.data.ends_in_shutdown(b.history, end, b.control.segment_size)
+
+    await a.write(1)
+    await a.database.checkpoint(PATIENCE)
+    assert not await ends_in_shutdown((await a.sample()).replayed)
+    await a.stop()
+    assert await ends_in_shutdown((await a.wal_end()).position)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 FIRST_FAST_SEED = 1_000_000
 """From here on, every cluster has fast failover."""
+FIRST_TWO_SITE_SEED = 2_000_000
+"""From here on, there are two clusters instead, of which one is the other's standby."""
 
 
 def simulate(*arguments, hash_seed="0"):

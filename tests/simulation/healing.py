@@ -9,7 +9,7 @@ _ROUNDS_BEFORE_FORCE = 4
 
 
 def heal(world):
-    person, end = _Person(world), world.now + _PATIENCE_SECONDS
+    person, end = Person(world), world.now + _PATIENCE_SECONDS
     began, rounds = world.now, 0
 
     def is_healed():
@@ -34,7 +34,7 @@ def stall(world, invariant, pods):
     world.wait(0)
 
 
-class _Person:
+class Person:
     def __init__(self, world):
         self._world = world
         self._rounds_advised_to_force = 0

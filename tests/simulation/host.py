@@ -26,6 +26,7 @@ from tests.simulation.host_data import FakeDataDirectory, FakeProvisioner
 from tests.simulation.host_database import FakeDatabase
 from tests.simulation.postgres import Server
 from tests.simulation.scheduler import settle
+from tests.simulation.source import FakeSource
 from tests.simulation.volume import LIMITS
 
 
@@ -42,6 +43,7 @@ def build_host(process):
         database=FakeDatabase(process),
         watchdog=FakeWatchdog(process),
         open_archive=lambda view, changed: NoArchive(),
+        source=FakeSource(process) if "standby_of" in process.pod.options else None,
     )
 
 
@@ -119,9 +121,11 @@ class FakeConfig:
     def __init__(self):
         self.replication = ReplicationSettings()
         self.user = UserConfig({}, ())
+        self.more_parameters = {}
         self._written = None
 
-    def write(self, user, replication, archive_parameters, reload_later=None):
+    def write(self, user, replication, more_parameters, reload_later=None):
+        self.more_parameters = more_parameters
         before, self._written = self._written, (user, replication)
         self.user = user
         has_no_delay = replication.ignores_apply_delay or "recovery_min_apply_delay" not in user.parameters

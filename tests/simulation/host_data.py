@@ -75,6 +75,10 @@ class FakeDataDirectory:
     async def is_record_incomplete(self, history, record, received, segment_size):
         return await self._process.on_disk(lambda: count_at(received) <= count_at(record))
 
+    async def ends_in_shutdown(self, history, end, segment_size):
+        record = await self._process.on_disk(lambda: self._record_at(history, end - 1))
+        return bool(record and record.is_shutdown)
+
     async def find_wal_end(self, control):
         await asyncio.sleep(self._process.pod.disk_chance.uniform(0.005, 0.08))
         data = self._volume.data
@@ -163,7 +167,8 @@ class FakeProvisioner:
 
     async def stage_clone(self, source, reply, on_progress):
         server = await self._connect(source)
-        if slot_name(self._pod.name) not in server.data.slots:
+        slot = source.external_slot if source.is_external else slot_name(self._pod.name)
+        if slot and slot not in server.data.slots:
             raise OperationalError("pg_basebackup: the replication slot does not exist")
         if server.data.system_id != reply.system_id:
             raise OperationalError(f"{source.endpoints[0]} is not the PostgreSQL of {source.address}")
@@ -200,6 +205,8 @@ class FakeProvisioner:
 
     async def rewind(self, source, reply, restore_command, on_progress, record_rewinding):
         data, server = self._volume.data, await self._connect(source)
+        if (source.is_external or source.is_in_standby) and server.data.checkpoint.timeline < reply.timeline:
+            raise OperationalError(f"the rewind waits for {source.address} to have a checkpoint on its timeline")
         await self._write(lambda: None)
         await record_rewinding(True)
         self._world.happened("rewind", self._pod)

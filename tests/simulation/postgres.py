@@ -386,6 +386,7 @@ class Server:
             self.data.min_recovery = self.data.min_recovery_timeline = 0
             self.data.state, self._has_shut_down = ClusterState.SHUT_DOWN, True
             self.checkpoint()
+            self.data.checkpoint.is_shutdown = True
             self.on_change()
             self.note_sender_progress()
 

@@ -13,9 +13,10 @@ import time
 import traceback
 from dataclasses import dataclass
 
-from tests.simulation import schedule
-from tests.simulation.command import FIRST_FAST_SEED
+from tests.simulation import schedule, site_rounds
+from tests.simulation.command import FIRST_FAST_SEED, FIRST_TWO_SITE_SEED
 from tests.simulation.fast_rounds import draw_fast_shape
+from tests.simulation.sites import TwoSites
 from tests.simulation.trace import Violation
 from tests.simulation.world import World
 
@@ -44,16 +45,19 @@ def _name_of(seeds):
 
 
 def shape_of(seeds):
+    if seeds[0] >= FIRST_TWO_SITE_SEED:
+        return site_rounds.draw_sites_shape(random.Random(_name_of(seeds)))
     draw = draw_fast_shape if seeds[0] >= FIRST_FAST_SEED else schedule.draw_shape
     return draw(random.Random(_name_of(seeds)))
 
 
 def run_family(seeds):
     began = time.process_time()
-    with World(shape_of(seeds), _name_of(seeds)) as world:
-        _attempt(schedule.begin, world)
+    kind, script = (TwoSites, site_rounds) if seeds[0] >= FIRST_TWO_SITE_SEED else (World, schedule)
+    with kind(shape_of(seeds), _name_of(seeds)) as world:
+        _attempt(script.begin, world)
         shared_cost = (time.process_time() - began) / len(seeds)
-        outcomes = [_in_fork(_go_on, world, seed) for seed in seeds]
+        outcomes = [_in_fork(_go_on, script, world, seed) for seed in seeds]
     gc.collect(0)
     for outcome in outcomes:
         outcome.cpu_seconds += shared_cost
@@ -69,12 +73,12 @@ def _attempt(part, world):
         world.fail("the simulator works", traceback.format_exc())
 
 
-def _go_on(world, seed):
+def _go_on(script, world, seed):
     world.reseed(seed)
     world.counts.clear()
     world.tell(f"seed {seed}")
     if not world.violation:
-        _attempt(schedule.go_on, world)
+        _attempt(script.go_on, world)
     violation, trace = world.violation, world.trace
     failure = (violation.invariant, str(violation)) if violation else (None, None)
     return Outcome(seed, *failure, trace.text(), trace.digests(), world.counts, world.now, time.process_time())

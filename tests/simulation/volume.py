@@ -42,6 +42,7 @@ class Record:
     """Those of the primary that wrote it."""
     received_by: list = field(default_factory=list, repr=False)
     """The pods that have had a copy of it."""
+    is_shutdown: bool = field(default=False, repr=False)
 
     @property
     def header(self):

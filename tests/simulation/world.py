@@ -89,7 +89,7 @@ class World:
         """By host."""
         self.network.names |= self.pods
         self.store.pods = dict.fromkeys(shape.members, UNLABELLED)
-        self.operator = Operator(self)
+        self.operator = Operator(self) if self.pods else None
         self.violation = None
         self.counts = Counter()
         self._client_chance = self.chance("clients")
@@ -233,7 +233,7 @@ class World:
         if not last or last.server is not server or self.now - last.at > 3:
             return False
         others = [pod.server for pod in pods or self.pods.values() if pod is not server.pod]
-        return all(_follows(other, last.record) for other in others)
+        return all(follows(other, last.record) for other in others)
 
     # Commands
 
@@ -307,7 +307,7 @@ class World:
         path = (
             f"/cluster/{operation}" if operation in ("switchover", "pause", "resume", "forget") else f"/pg/{operation}"
         )
-        path = "/cluster/restart" if operation == "restart_all" else path
+        path = {"restart_all": "/cluster/restart", "demote_cluster": "/cluster/demote"}.get(operation, path)
         self.tell(f"{operation} on {pod} {body or ''}")
         request = Request("POST", f"{path}?wait={wait}", orjson.dumps(body), {"Idempotency-Key": key} if key else None)
         return self._request(pod, request, operation)
@@ -345,7 +345,7 @@ class World:
         return call
 
 
-def _follows(server, record):
+def follows(server, record):
     if not server or not server.is_ready or not server.is_standby or not server.receiver:
         return False
     return server.receiver.is_streaming and server.replayed > record.index and server.data.has(record)

@@ -66,7 +66,7 @@ class BackupScheduler:
     def on_role_change(self) -> None:
         self._not_before = time.monotonic() + _DELAY_AFTER_ROLE_CHANGE_SECONDS
         self._retries.reset()
-        if self._running and not self._view().is_primary:
+        if self._running and not self._view().is_in_charge:
             self._running.cancel()
 
     def request_backup(self) -> None:
@@ -111,7 +111,7 @@ class BackupScheduler:
 
         self.progress = 0
         try:
-            backup = await self._taker.take(await self._repository(), self._view().segment_size, note)
+            backup = await self._taker.take(await self._repository(), self._view(), note)
         except Exception as error:
             self.failures += 1
             self.last_error = redact(explain(error, log))
@@ -139,7 +139,7 @@ class BackupScheduler:
 
     async def run_once(self) -> float | None:
         """Takes a backup or applies retention if either is due. Returns the seconds until the next run."""
-        if not self._view().is_primary:
+        if not self._view().is_in_charge:
             return None
         if (wait := self._not_before - time.monotonic()) > 0:
             return wait
@@ -159,14 +159,14 @@ class BackupScheduler:
     def _is_primary_of_newest_timeline(self, catalog: Catalog) -> bool:
         """A primary that was replaced without knowing it must not delete anything from the archive."""
         view = self._view()
-        return view.is_primary and view.history == catalog.history
+        return view.is_in_charge and view.history == catalog.history
 
     def _seconds_until_due(self, catalog: Catalog) -> float:
         backups = catalog.backups_on_history()
         if not backups or self._is_backup_requested:
             return 0
         wait = backups[-1].started + self.settings.backup_interval - time.time()
-        if catalog.reaches_the_end():
+        if catalog.reaches_the_end() or catalog.awaits_wal(backups[-1]):
             self._wal_missing_since = None
             return wait
         self._wal_missing_since = self._wal_missing_since or time.monotonic()

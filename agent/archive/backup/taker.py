@@ -13,6 +13,7 @@ from agent.archive.backup.stream import BASE, BackupStream, linked_configuration
 from agent.archive.storage.repository import LINKED, Repository
 from agent.archive.storage.store import OUTAGE_SECONDS
 from agent.archive.storage.threads import LimitedThreads
+from agent.archive.view import ArchiveView
 from agent.postgres import tablespaces
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
@@ -41,14 +42,15 @@ class BackupTaker:
         )
         self._threads = LimitedThreads(4)
 
-    async def take(self, repository: Repository, segment_size: int, on_progress: Callable[[float], None]) -> Backup:
+    async def take(self, repository: Repository, view: ArchiveView, on_progress: Callable[[float], None]) -> Backup:
         started = time.time()
         backup_id = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(started))}-{secrets.token_hex(3)}"
         timeout = self._settings.archive_command_timeout + (OUTAGE_SECONDS if repository.store.is_remote else 0)
         retrying = repository.with_long_retries()
         try:
             stream, stored = await self._copy(retrying, backup_id, timeout, on_progress)
-            finished = await self._archive_up_to_now(timeout)
+            # A standby cannot end a segment.
+            finished = time.time() if view.leads_standby else await self._archive_up_to_now(timeout)
         except OperationalError:
             await self._clean_up_failed_backup(repository, backup_id)
             raise
@@ -63,7 +65,8 @@ class BackupTaker:
             end_lsn=stream.end_lsn,
             start_time=rfc3339(started),
             end_time=rfc3339(finished),
-            segment_size=segment_size,
+            segment_size=view.segment_size,
+            is_from_standby=view.leads_standby,
             tablespaces=tuple(
                 StoredTablespace(oid=int(name), location=part.location, **dict(stored[name]))
                 for name, part in stream.parts.items()

@@ -23,9 +23,10 @@ from agent.archive.storage.source import open_source, writes_into
 from agent.archive.storage.store import OUTAGE_SECONDS, open_store
 from agent.archive.storage.threads import LimitedThreads
 from agent.postgres.control_file import ControlFile, read_control_file
-from agent.postgres.data_directory import clear_staging
+from agent.postgres.data_directory import clear_staging, mark_as_standby
 from agent.postgres.layout import Layout
 from agent.postgres.programs import Programs
+from agent.postgres.source_configuration import adapt_to_this_member
 from agent.postgres.wal_directory import read_history
 from agent.settings.model import Settings
 from agent.system.children import Children
@@ -76,6 +77,26 @@ async def restore_into(
     raise OperationalError(why_not_reached(catalog, target, attempts[0]))
 
 
+async def unpack_newest_backup(
+    url: str,
+    settings: Settings,
+    layout: Layout,
+    programs: Programs,
+    children: Children,
+    on_progress: Callable[[float], None],
+) -> None:
+    """Stages a standby of that archive, which has yet to replay any WAL."""
+    threads = LimitedThreads(1)
+    repository = (await threads.run(lambda: open_source(url), _LISTING_SECONDS)).with_long_retries()
+    backup = plan_restore(await threads.run(lambda: read_catalog(repository), _LISTING_SECONDS), None)[0].backup
+    restore = _Restore(
+        layout.staging, settings, layout, programs, children, repository, lambda _, share: on_progress(2 * (share or 0))
+    )
+    await restore.unpack_and_verify(backup, RestoreLocations(layout, programs.major, {}))
+    await finish_in_thread(lambda: adapt_to_this_member(layout.staging, layout.account))
+    await finish_in_thread(lambda: mark_as_standby(layout, layout.staging))
+
+
 async def _choose_origin(settings: Settings, layout: Layout, system_id: str) -> str:
     """Returns the new cluster's origin ID. Fails early if another copy of the cluster owns PGPOD_ARCHIVE."""
     archive = settings.archive
@@ -107,7 +128,7 @@ class _Restore:
     async def reaches_target(self, catalog: Catalog, attempt: RestoreAttempt, origin: str) -> bool:
         staging, settings, layout, target = self.staging, self.settings, self.layout, self.settings.restore_target
         locations = RestoreLocations(layout, self.programs.major, dict(settings.restore_tablespaces))
-        control = await self._unpack_and_verify(attempt.backup, locations)
+        control = await self.unpack_and_verify(attempt.backup, locations)
         data_settings = DataSettings(staging, self.programs, self.children)
         parameters = await data_settings.for_recovery(control) | settings.parameters
         # ALTER SYSTEM's settings are hidden during recovery, since they may name the source's files or another target.
@@ -147,7 +168,7 @@ class _Restore:
         await data_settings.keep_needed_limits(control, layout.account)
         return True
 
-    async def _unpack_and_verify(self, backup: Backup, locations: RestoreLocations) -> ControlFile:
+    async def unpack_and_verify(self, backup: Backup, locations: RestoreLocations) -> ControlFile:
         staging, system_id = self.staging, self.repository.system_id
         _check_version(backup, self.programs)
         await finish_in_thread(lambda: clear_staging(self.layout))
@@ -157,8 +178,9 @@ class _Restore:
         self.report_progress(f"checking the backup {backup.id} against its manifest", 0.5)
         verifying: list[str | Path] = [self.programs / "pg_verifybackup", "--no-parse-wal", "--quiet", staging]
         (await self.children.run(verifying, timeout=None, touches_data=True)).check()
-        # If tablespace_map stayed, PostgreSQL would link the tablespaces to the source's locations again.
-        for name in ("backup_manifest", "tablespace_map"):
+        # If tablespace_map stayed, PostgreSQL would link the tablespaces to the source's locations again. And with
+        # the standby.signal of a standby cluster's backup, it would wait for more WAL for ever.
+        for name in ("backup_manifest", "tablespace_map", "standby.signal"):
             await finish_in_thread(partial((staging / name).unlink, missing_ok=True))
         if backup.linked_files:
             await self._unpack(backup, [(backup.linked_files, staging)])

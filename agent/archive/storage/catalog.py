@@ -98,11 +98,15 @@ class Catalog:
     def known_end(self) -> int:
         """Every segment below this number is known to have been written."""
         ends = [run.stop for run in self.present()[-1:]]
-        ends += [self.segments_of(backup).stop for backup in self.backups_on_history()]
+        ends += [self.segments_of(backup).stop for backup in self.backups_on_history() if not backup.is_from_standby]
         if self.recorded_end:
             number = parse_segment_name(self.recorded_end, self.segment_size)[1]
             ends += [number + 1] if self.name_of(number) == self.recorded_end else []
         return max([*ends, self.history.start // self.segment_size])
+
+    def awaits_wal(self, backup: Backup) -> bool:
+        """Whether a standby's backup ends in a segment that its source has yet to finish."""
+        return backup.is_from_standby and self.segments_of(backup).stop > self.known_end()
 
     def holes(self) -> list[range]:
         """Returns the ranges of segments that are missing since the oldest backup."""

@@ -9,25 +9,31 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from agent.archive.storage.store import MissingFile
 from agent.archive.storage.threads import LimitedThreads
 from agent.archive.view import ArchiveView
 from agent.archive.wal.backlog import Backlog
 from agent.archive.wal.command_fifo import Answer
-from agent.archive.wal.destinations import Destination
-from agent.archive.wal.files import is_abandoned, is_segment
+from agent.archive.wal.destinations import PARALLEL, Destination
+from agent.archive.wal.files import is_abandoned, is_history, is_segment
 from agent.postgres.layout import Layout
 from agent.postgres.timelines import History, history_name, parse_segment_name, segment_name
 from agent.postgres.wal_directory import history_timelines, read_history
 from agent.system.account import Account
+from agent.system.files import write_atomically
 from agent.system.waiting import Notifier, TaskOwner, finish_in_thread
 from agent.wire.errors import OperationalError
+
+if TYPE_CHECKING:
+    from agent.archive.follow import ArchiveSource
 
 log = logging.getLogger(__name__)
 
 _WAIT_FOR_STREAMING_SECONDS = 1.5
 _PAUSE_AFTER_FAILURE_SECONDS = 3
+_POLL_SECONDS = 0.9
 _FORGET_SECONDS = 15
 _FETCH_WAIT_SECONDS = 10
 
@@ -104,10 +110,20 @@ class Fetcher:
     """
 
     def __init__(
-        self, source: Destination, layout: Layout, backlog: Backlog, view: Callable[[], ArchiveView], changed: Notifier
+        self,
+        source: Destination,
+        layout: Layout,
+        backlog: Backlog,
+        view: Callable[[], ArchiveView],
+        changed: Notifier,
+        followed: "ArchiveSource | None" = None,
+        *,
+        has_own_archive: bool = True,
     ) -> None:
         self.fetched = 0
         self._source = source
+        self._followed = followed
+        self._has_own_archive = has_own_archive
         self._layout = layout
         self._backlog = backlog
         self._view = view
@@ -133,19 +149,30 @@ class Fetcher:
 
     async def on_request(self, name: str, local_name: str) -> Answer:
         # A standby gets history files from its primary. Those in the archive may describe an abandoned timeline.
-        if not is_segment(name):
-            return Answer.NO
         target = self._layout.wal / local_name
+        if not is_segment(name):
+            return Answer.DONE if is_history(name) and await self._history_of_source(name, target) else Answer.NO
         try:
             found = await (self._for_rewind(name, target) if local_name == name else self._for_standby(name, target))
         except (OperationalError, OSError) as error:
             found = self._is_catching_up = False
-            self._first_asked = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
+            self._first_asked = time.monotonic() + (
+                _POLL_SECONDS if self._view().follows_archive else _PAUSE_AFTER_FAILURE_SECONDS
+            )
             if not isinstance(error, MissingFile) and self._last_failed != name:
                 log.warning("cannot fetch %s: %s", name, error)
                 self._last_failed = name
         self.fetched += found
         return Answer.DONE if found else Answer.NO
+
+    async def _history_of_source(self, name: str, target: Path) -> bool:
+        """Only a leader that follows an archive has no other way to get it."""
+        view = self._view()
+        if not (self._followed and view.follows_archive and view.may_fetch and view.history):
+            return False
+        if content := await self._followed.history_file(int(name[:8], 16), view.history):
+            await finish_in_thread(lambda: write_atomically(target, content, self._layout.account))
+        return bool(content)
 
     async def _for_rewind(self, name: str, target: Path) -> bool:
         """pg_rewind needs this member's own WAL, including the diverged part, so nothing is refused."""
@@ -160,9 +187,10 @@ class Fetcher:
         lineage = history or self._own_history()
         if not view.may_fetch or lineage.timeline_of_segment(number, size) != timeline:
             return False
-        if not self._is_stuck_at(number):
+        if not self._is_stuck_at(number, 0 if view.follows_archive else _WAIT_FOR_STREAMING_SECONDS):
             return False
-        ahead = range(number, number + (self._source.parallel if self._is_catching_up else 1))
+        parallel = PARALLEL if view.follows_archive else self._source.parallel
+        ahead = range(number, number + (parallel if self._is_catching_up else 1))
         task = self._prefetcher.want([segment_name(lineage.timeline_of_segment(n, size), n, size) for n in ahead])
         task.add_done_callback(lambda _: self._changed.notify())
 
@@ -190,16 +218,21 @@ class Fetcher:
         histories = (read_history(wal, timeline) for timeline in reversed(history_timelines(wal)))
         return next((history for history in histories if history.forks), History(1))
 
-    def _is_stuck_at(self, number: int) -> bool:
+    def _is_stuck_at(self, number: int, patience: float) -> bool:
         now = time.monotonic()
         if number != self._wanted or now - self._last_asked > _FORGET_SECONDS:
             self._wanted, self._first_asked = number, now
             self._is_catching_up = self._is_overdue = False
         self._last_asked = now
-        return self._is_catching_up or now - self._first_asked >= _WAIT_FOR_STREAMING_SECONDS
+        return self._is_catching_up or now - self._first_asked >= patience
 
     async def _fetch(self, name: str, path: Path) -> None:
         view = self._view()
+        if self._followed and view.follows_archive:
+            await self._followed.fetch(name, path)
+            return
+        if not self._has_own_archive:
+            raise MissingFile(f"{name} is in no archive")
         if view.history is None and await self._is_left_by_next_timeline(name, path, view.segment_size):
             raise MissingFile(f"{name} was left behind by a later timeline")
         if spooled := self._backlog.spooled_copy(name, view.system_id):

@@ -194,12 +194,13 @@ class Pusher:
         await self._in_batches(paths, push, in_order=False)
 
     async def drain_ready(self, history: History | None) -> None:
-        """Archives `.ready` files while PostgreSQL is down, perhaps because this backlog filled its disk."""
+        """Archives `.ready` files while PostgreSQL has no archiver: it leads a standby cluster, or it is down, perhaps
+        because this backlog filled its disk."""
         size = self._view().segment_size
 
         async def push(path: Path) -> None:
             view = self._view()
-            if not (view.is_primary or view.is_following):
+            if view.leads_standby or not (view.is_primary or view.is_following):
                 with suppress(FileNotFoundError):
                     await self._push(path, self._system_id())
                     self._push_stats.record_success(path.name)

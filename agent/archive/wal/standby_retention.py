@@ -8,7 +8,8 @@ its own archiver.
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import takewhile
 
 from agent.archive.view import ArchiveView
 from agent.archive.wal.backlog import Backlog
@@ -76,6 +77,7 @@ class StandbyWalRetention:
         view: Callable[[], ArchiveView],
         *,
         archives: bool,
+        push_ready: Callable[[], Awaitable[None]],
     ) -> None:
         self._layout = layout
         self._session = session
@@ -83,7 +85,10 @@ class StandbyWalRetention:
         self._stored_state = stored_state
         self._view = view
         self._archives = archives
+        self._push_ready = push_ready
         self._slot_updated_for: object = None
+        self._offered: set[str] = set()
+        """The history files and the last segment that a standby leader has marked, which no slot keeps track of."""
 
     async def run_once(self) -> float | None:
         """Advances the slot on a replica, or archives the retained WAL on a primary.
@@ -97,11 +102,15 @@ class StandbyWalRetention:
             return None
         if not says_ready(self._layout.pgdata):
             return 0.5
+        if self._archives and view.leads_standby:
+            await self._archive_replayed_wal(view)
+            return 1
+        self._offered.clear()
         if self._archives and view.is_following:
             # Without news from the primary, the slot is checked twice a minute.
             update_key = view.upstream_last_archived, time.monotonic() // 30
             if update_key != self._slot_updated_for or not self._has_slot():
-                await self._advance_slot(view)
+                await self._advance_slot(archived_up_to(view))
                 self._slot_updated_for = update_key
             return 3
         self._slot_updated_for = None
@@ -131,14 +140,45 @@ class StandbyWalRetention:
         rows = await self._session.query(_READ_SLOT, [SLOT])
         return parse_lsn(rows[0]["held_from"]) if rows and rows[0]["held_from"] else None
 
-    async def _advance_slot(self, view: ArchiveView) -> None:
+    async def _archive_replayed_wal(self, view: ArchiveView) -> None:
+        """As the leader of a standby cluster. The slot marks how far that has come."""
+        from agent.archive.wal import standby_push
+
+        await self._advance_slot(0)
+        [row] = await self._session.query("SELECT pg_last_wal_replay_lsn()::text AS lsn")
+        held_from, history, size = await self._held_from(), view.history, view.segment_size
+        if held_from is None or not history or not row["lsn"]:
+            return
+        replayed = parse_lsn(row["lsn"])
+
+        def mark() -> list[str]:
+            wanted = standby_push.replayed_segments(history, held_from, replayed, size)
+            segments = [name for name in wanted if self._has_complete_file(name, view)]
+            others = [name for name in standby_push.history_files(history) if self._has_complete_file(name, view)]
+            if view.has_own_last_wal and not any(name.endswith(".partial") for name in self._offered):
+                last = standby_push.copy_last_segment(self._layout, history, replayed, size)
+                others += [last.name] if last else []
+            if new := sorted({*segments, *others} - self._offered - {*self._backlog.ready()}):
+                self._backlog.mark_ready(new)
+            self._offered.update(others)
+            return segments
+
+        segments = await finish_in_thread(mark)
+        try:
+            await self._push_ready()
+        finally:
+            waiting = set(self._backlog.ready())
+            if archived := list(takewhile(lambda name: name not in waiting, segments)):
+                await self._advance_slot((parse_segment_name(archived[-1], size)[1] + 1) * size)
+
+    async def _advance_slot(self, archived: int) -> None:
         held_from = await self._held_from()
         if held_from is None:
             if self._has_slot():
                 log.warning("the primary's unarchived WAL passed max_slot_wal_keep_size; a failover would leave a hole")
                 await self._session.query(_DROP_SLOT, [SLOT])
             await self._session.query(_CREATE_SLOT, [SLOT])
-        elif (archived := archived_up_to(view)) > held_from:
+        elif archived > held_from:
             await self._session.query(_ADVANCE_SLOT, [format_lsn(archived), SLOT])
 
     async def _backfill(self, system_id: str, history: History, size: int) -> None:

@@ -20,6 +20,7 @@ from agent.system import clock
 from agent.system.waiting import PeriodicTask
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.peer import Report, TakeOverRequest
+from agent.wire.site import Site
 
 log = logging.getLogger(__name__)
 _RELEASE_WAIT_SECONDS = 3
@@ -71,6 +72,10 @@ class LeaseControlPlane:
 
     async def acquire_to_bootstrap(self, decided_on: ControlView) -> None:
         await self._holder.acquire(_version(decided_on.lease), None)
+
+    async def acquire_to_lead_standby(self, decided_on: ControlView, site: Site) -> None:
+        record = (decided_on.last_record or LeaseRecord()).replace(site=site)
+        await self._holder.acquire(_version(decided_on.lease), record)
 
     async def check_may_open(self) -> None:
         if not self._lease.is_mine:

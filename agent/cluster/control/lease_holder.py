@@ -21,6 +21,7 @@ from agent.control.lease import Conflict, Lease
 from agent.member.member import Member
 from agent.rules import lease as rules
 from agent.rules.history import why_lease_is_released
+from agent.rules.intent import Intent
 from agent.rules.lease import HolderAction, LeaseRecord, LeaseView
 from agent.rules.shared import with_pause
 from agent.rules.timings import LeaseTimings
@@ -64,7 +65,7 @@ class LeaseHolder:
         self.failed_renewals = 0
         self.timings = LeaseTimings(settings.lease_duration)
         identity = rules.identity_of(settings.name, member.intent.volume)
-        self.lease = Lease(backend.store, self.timings, identity, member.host.state.lock_id)
+        self.lease = Lease(backend.store, self.timings, identity, member.host.state.lock_id, member.intent.upgrade)
         self._failsafe = Failsafe(member, peers, self.lease, self.timings)
         self._membership = SyncMembership(member, peers, shared, backend.discovery, self.timings)
         self.task = PeriodicTask(
@@ -72,7 +73,7 @@ class LeaseHolder:
         )
         self.lease.changed.listen(self._on_lease)
         backend.discovery.changed.listen(self._on_pods)
-        member.changed.on_difference(lambda: member.intent.role, self._on_role)
+        member.changed.on_difference(lambda: (member.intent.role, member.intends_to_lead), self._on_role)
         member.changed.on_difference(self._circumstances, self.task.wake)
 
     def view(self) -> LeaseView:
@@ -94,6 +95,8 @@ class LeaseHolder:
             self._ledger.note_lease(observed)
         if (recorded := self._record()).pause and recorded.system_id == self._shared.value.system_id:
             self._shared.apply(with_pause, recorded.pause)
+        if recorded.site and self._member.is_of_system(recorded.system_id):
+            self._member.intents.apply(Intent.with_site, recorded.site)
         # A renewal changes only positions, and need not wake every task on every member.
         record = self._record().replace(position=0, flushed={})
         noteworthy = self.lease.error, observed and (observed.holder, observed.version is None), record
@@ -102,7 +105,7 @@ class LeaseHolder:
             self._member.changed.notify()
 
     def _on_role(self) -> None:
-        self._is_leader &= self._member.intent.role is Role.PRIMARY
+        self._is_leader &= self._member.intends_to_lead
 
     def _circumstances(self) -> object:
         member, observed = self._member, self.lease.observed
@@ -113,6 +116,7 @@ class LeaseHolder:
         )
         return (
             (as_primary, self._is_leader, member.server.started_as, member.observer.system_id),
+            (member.intent.site, member.intent.is_standby and self._shared.value.pause),
             (observed and (observed.holder, observed.version is None), self._operations.changing_roles is None),
             (member.shutdown.stops_server, self.lease.has_failed_call and not self._is_leader),
         )
@@ -163,7 +167,7 @@ class LeaseHolder:
         )
         async with self._write_lock:
             sent_at = clock.now()
-            await self.lease.hold(self._with_progress(record), version)
+            await self.lease.hold(self._with_site(self._with_progress(record)), version)
             self._renewed_at = sent_at
             self._failsafe.note_renewal()
         self._update_permit()
@@ -195,7 +199,7 @@ class LeaseHolder:
             operation = self._operations.changing_roles
             action = rules.holder_action(
                 self.view(),
-                is_to_lead=member.intent.role is Role.PRIMARY and not member.shutdown.stops_server,
+                is_to_lead=member.intends_to_lead and not member.shutdown.stops_server,
                 runs_as_primary=member.server.started_as is Role.PRIMARY,
                 is_in_write_window=clock.now() < self.lease.held_until,
                 is_changing_roles=operation is not None and operation.kind != "demote",
@@ -210,13 +214,16 @@ class LeaseHolder:
             return record
         return rules.with_progress(record, self.lease.identity, observer.system_id, own.history, own.replayed)
 
+    def _with_site(self, record: LeaseRecord) -> LeaseRecord:
+        return rules.with_site(record, self._member.intent.site, self._member.observer.system_id)
+
     async def _renew(self) -> float:
         lease, interval, began = self.lease, self.timings.renewal_interval, clock.now()
         record, pause = self._with_progress(self._record()), self._shared.value.pause
         record = record.replace(pause=pause) if pause.serial else record
         if not lease.error:
             record = self._membership.advance(record, self._synchronous.wanted, self._synchronous.lowered_to)
-        record = record.replace(fast_failover=self._allows_fast_failover(record))
+        record = self._with_site(record.replace(fast_failover=self._allows_fast_failover(record)))
         assert lease.observed
         version = lease.observed.version
         if not version and self._member.settings.fast_failover and not await self._is_known_not_to_be_replaced():
@@ -286,6 +293,7 @@ class LeaseHolder:
         )
         if self._has_final_position(record):
             record = self._with_progress(record).replace(is_final=True)
+        record = self._with_site(record)
         assert lease.observed
         if lease.observed.version:
             with suppress(Conflict):

@@ -9,6 +9,7 @@ from agent.rules.intent import Handover
 from agent.rules.lease import LeaseRecord
 from agent.system.waiting import PeriodicTask
 from agent.wire.peer import Report, TakeOverRequest
+from agent.wire.site import Site
 
 NameStep = Callable[[str], None]
 """Tells the operation which step has begun."""
@@ -44,6 +45,8 @@ class ControlPlane(Protocol):
 
     async def acquire_to_bootstrap(self, decided_on: ControlView) -> None: ...
 
+    async def acquire_to_lead_standby(self, decided_on: ControlView, site: Site) -> None: ...
+
     async def check_may_open(self) -> None: ...
 
     async def acquire_to_open(self, decided_on: ControlView, answered: Collection[str]) -> Wait | None: ...
@@ -57,7 +60,7 @@ class ControlPlane(Protocol):
     async def acquire_by_handover(self, request: TakeOverRequest, step: NameStep) -> None: ...
 
     def grant(self) -> None:
-        """Grants the permit to write."""
+        """Grants the permit: to write, or to lead a standby cluster."""
 
     def offer_handover(self) -> AbstractAsyncContextManager[str | None]:
         """While the candidate is being asked. Gives the version of the Lease that it may take."""

@@ -14,6 +14,7 @@ from agent.rules.lease import LeaseRecord
 from agent.system.waiting import PeriodicTask
 from agent.wire.errors import OperationalError
 from agent.wire.peer import Report, RevokeReply, RevokeRequest, TakeOverRequest
+from agent.wire.site import Site
 
 _REVOKE_SECONDS = 1
 
@@ -53,6 +54,9 @@ class StaticControlPlane:
         self._synchronous.review(candidates, None, is_leader=False)
 
     async def acquire_to_bootstrap(self, decided_on: ControlView) -> None:
+        pass
+
+    async def acquire_to_lead_standby(self, decided_on: ControlView, site: Site) -> None:
         pass
 
     async def check_may_open(self) -> None:

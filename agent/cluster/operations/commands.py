@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from agent.client import CallFailed
 from agent.cluster.operations.forget import Forget
@@ -20,6 +21,7 @@ from agent.rules.keys import signature_of
 from agent.system import clock
 from agent.wire.errors import Code, OperationalError, Refusal
 from agent.wire.operations import (
+    ClusterDemoteRequest,
     ClusterRestartRequest,
     DemoteRequest,
     ForgetRequest,
@@ -32,6 +34,9 @@ from agent.wire.operations import (
     SwitchoverRequest,
 )
 from agent.wire.status import Role
+
+if TYPE_CHECKING:
+    from agent.cluster.standby.service import Standby
 
 _FORWARD_SECONDS = 8
 _FORWARD_PATIENCE_SECONDS = 30
@@ -52,6 +57,7 @@ class Commands:
         pausing: Pausing,
         forget: Forget,
         restart: ClusterRestart,
+        standby: "Standby | None",
         reload: Reload,
     ) -> None:
         self._member = member
@@ -64,6 +70,7 @@ class Commands:
         self._pausing = pausing
         self._forget = forget
         self._restart = restart
+        self._standby = standby
         self._reload_settings = reload
 
     def submit(self, kind: str, request: Request, key: str | None, *, is_forwarded: bool = False) -> OperationRun:
@@ -74,10 +81,12 @@ class Commands:
             check_guards(request, me)
         if run := self._operations.repeated(kind, signature, key):
             return run
-        must_forward = kind == "switchover" and self._member.intent.role is not Role.PRIMARY
+        must_forward = kind == "switchover" and self._member.intent.role is not Role.PRIMARY and not me.leads_standby
         if must_forward and is_forwarded:
             raise Refusal(Code.NO_PRIMARY, f"{me.name} is no longer the primary; read /cluster, and ask again")
-        changes_roles = kind in ("promote", "demote", "switchover") and not must_forward
+        # A standby leader that hands over lets the Lease go, which it would keep while it changes roles.
+        is_handover = kind == "switchover" and not must_forward and not me.leads_standby
+        changes_roles = kind in ("promote", "demote", "cluster_demote") or is_handover
         work = self._work(kind, request, must_forward=must_forward)
         return self._operations.start(kind, work, signature=signature, key=key, changes_roles=changes_roles)
 
@@ -87,6 +96,8 @@ class Commands:
             return partial(self._promote.run, request)
         if isinstance(request, DemoteRequest):
             return partial(local.demote, request)
+        if isinstance(request, ClusterDemoteRequest):
+            return partial(self._demote_cluster, request)
         if isinstance(request, SwitchoverRequest):
             return partial(self._forward if must_forward else self._switch_over, request)
         if isinstance(request, ReinitRequest):
@@ -103,14 +114,24 @@ class Commands:
         )
 
     async def _switch_over(self, request: SwitchoverRequest, run: OperationRun) -> Result:
+        if self._standby and self._member.is_standby_leader:
+            return await self._standby.switchover.run(request.candidate, run)
         self._local.check("switchover", request)
         return await self._switchover.run(request.candidate, run)
+
+    async def _demote_cluster(self, request: ClusterDemoteRequest, run: OperationRun) -> Result:
+        if not self._standby:
+            raise Refusal(
+                Code.INVALID_SETTINGS,
+                "PGPOD_STANDBY_OF is not set, so there is nothing to follow; set it on every member and restart them",
+            )
+        return await self._standby.demotion.run(request, run)
 
     async def _forward(self, request: SwitchoverRequest, run: OperationRun) -> Result:
         """Has the primary do it, and waits by asking again with the same idempotency key."""
         run.step("find the primary")
         answers = (await self._peers.ask_for_operation(1)).answers.values()
-        primary = max((other for other in answers if other.may_write), key=lambda other: other.timeline, default=None)
+        primary = max((other for other in answers if other.is_leader), key=lambda other: other.timeline, default=None)
         if not primary:
             raise Refusal(Code.NO_PRIMARY, "no live primary can hand over; promote a replica instead")
         address = self._peers.source(primary).address

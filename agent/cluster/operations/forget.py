@@ -51,8 +51,9 @@ class Forget:
             synchronous=member.sync_standbys.required,
         )
         run.step("catch up")
-        await self._wait_for_the_rest(name)
-        if not member.is_leading:
+        if not member.is_standby_leader:
+            await self._wait_for_the_rest(name)
+        if not member.is_leading and not member.is_standby_leader:
             raise Refusal(Code.NO_PRIMARY, "this member stopped being the primary meanwhile; ask again")
         run.accept()
         run.step("forget")

@@ -52,6 +52,7 @@ class LocalOperations:
             named,
             can_replicate=bool(member.secrets.read("replication_password")) and not member.host.state.is_inside_data,
             operation=(running.kind, running.id) if running else None,
+            has_live_source=member.upstream.has_live_source,
         )
 
     def check(self, kind: str, request: Request, named: Report | None = None) -> None:

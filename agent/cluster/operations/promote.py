@@ -1,20 +1,26 @@
 """`POST /pg/promote`: a caller's word that this member is to be the primary."""
 
 import asyncio
+from typing import TYPE_CHECKING
 
 from agent.cluster.control.plane import ControlPlane
 from agent.cluster.controller import RoleController
 from agent.cluster.operations.promotion import Promoter, check_tablespaces, until_primary
 from agent.cluster.operations.runner import OperationRun, Result
-from agent.cluster.peers.registry import PeerRegistry
+from agent.cluster.peers.registry import PeerRegistry, PollResult
 from agent.cluster.peers.reports import ReportBuilder
 from agent.cluster.replication.synchronous import SynchronousReplicas
 from agent.member.member import Member
 from agent.rules.admit import View, admit
+from agent.rules.duty import LACKS_SOURCE
+from agent.rules.quorum import check_second_site_can_commit
 from agent.system import randomness
 from agent.wire.errors import Code, Refusal
 from agent.wire.operations import PromoteRequest
 from agent.wire.status import Role
+
+if TYPE_CHECKING:
+    from agent.cluster.standby.service import Standby
 
 _ATTEMPTS = 4
 
@@ -29,6 +35,7 @@ class Promote:
         synchronous: SynchronousReplicas,
         controller: RoleController,
         promoter: Promoter,
+        standby: "Standby | None",
     ) -> None:
         self._member = member
         self._control = control
@@ -37,6 +44,7 @@ class Promote:
         self._synchronous = synchronous
         self._controller = controller
         self._promoter = promoter
+        self._standby = standby
 
     async def run(self, request: PromoteRequest, run: OperationRun) -> Result:
         member = self._member
@@ -44,6 +52,8 @@ class Promote:
             await check_tablespaces(member)
             await self._try_until_decided(request, run)
         run.accept()
+        if member.is_standby_leader:
+            return {"standbyLeader": member.settings.own_address}
         run.step("promote")
         return await until_primary(member)
 
@@ -55,10 +65,15 @@ class Promote:
             polled = await self._peers.ask_for_operation()
             view = View(self._reports.from_memory(), tuple(polled.answers.values()), control=self._control.view())
             admit(member.intent, "promote", request, view)
+            if member.settings.is_at_second_site:
+                own = member.live.current
+                check_second_site_can_commit(own.synchronous_replicas, own.synchronous_mode, polled.answers.values())
             if request.force:
                 self._synchronous.forget_all_but(polled.answers)
             try:
-                if member.intent.role is Role.REPLICA:
+                if member.intent.is_standby or (self._standby and self._standby.leadership.is_to_be_founded):
+                    await self._promote_standby(request, run, polled)
+                elif member.intent.role is Role.REPLICA:
                     await self._promoter.win_election(run, polled, force=request.force)
                 else:
                     await self._controller.open_on_request(request, polled)
@@ -68,3 +83,9 @@ class Promote:
                 await asyncio.sleep(randomness.uniform(0.02, 0.4))
             else:
                 return
+
+    async def _promote_standby(self, request: PromoteRequest, run: OperationRun, polled: PollResult) -> None:
+        if not self._standby:
+            raise Refusal(Code.INVALID_SETTINGS, LACKS_SOURCE)
+        if election := await self._standby.promotion.prepare(run, polled, force=request.force):
+            await self._promoter.win_election(run, polled, force=request.force, election=election)

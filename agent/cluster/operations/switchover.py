@@ -54,7 +54,7 @@ class Switchover:
         if not member.observer.is_primary or not member.could_write:
             name = member.settings.name
             raise Refusal(Code.NO_PRIMARY, f"{name} is no running primary; read /cluster, and ask again")
-        if wanted and (wanted == member.settings.name or self._peers.is_me(_as_address(wanted))):
+        if wanted and self._is_me(wanted):
             return {"primary": member.settings.own_address, "timeLineID": member.observer.timeline}
         candidate = self._named_candidate(wanted, polled) if wanted else self._ranked_candidates(polled)[0]
         run.accept()
@@ -80,6 +80,9 @@ class Switchover:
                 raise OperationalError("no replica took over in the time that PGPOD_STOP_TIMEOUT leaves") from None
             except OperationalError as error:
                 log.warning("%s", error)
+
+    def _is_me(self, wanted: str) -> bool:
+        return wanted == self._member.settings.name or self._peers.is_me(_as_address(wanted))
 
     def _ranked_candidates(self, polled: PollResult) -> list[Report]:
         me, answers = self._reports.from_memory(), list(polled.answers.values())

@@ -64,11 +64,11 @@ class Forwarder:
 
     async def find_primary(self) -> Destination | None:
         """None for this member."""
-        if self._reports.from_memory().may_write:
+        if self._reports.from_memory().is_leader:
             return None
         self._check_may_call()
         answers = (await self._peers.ask(timeout=_LOCATE_SECONDS)).answers.values()
-        if primary := max((one for one in answers if one.may_write), key=lambda one: one.timeline, default=None):
+        if primary := max((one for one in answers if one.is_leader), key=lambda one: one.timeline, default=None):
             return Destination(primary.name, self._peers.source(primary).address)
         if self._member.intent.role is Role.PRIMARY:
             return None

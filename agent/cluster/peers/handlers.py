@@ -84,12 +84,13 @@ class PeerHandlers:
 
     async def join(self, request: JoinRequest) -> Report:
         self._peers.hear(request.report)
-        if not self._member.observer.is_primary:
+        if not self._member.observer.is_primary and not self._member.is_standby_leader:
             raise Refusal(Code.NO_PRIMARY, f"{self._name} is not the primary")
         self._peers.known.add(request.report)
         await self._maintenance.prepare_for_replicas()
         # A rewound member is consistent only past the insert position. After a WAL switch no record lies there.
-        await self._member.database.write_wal_record()
+        if not self._member.intent.is_standby:
+            await self._member.database.write_wal_record()
         await self._slots.run_once()
         return await self._maintenance.reply_to_joiner(await self._reports.fresh())
 

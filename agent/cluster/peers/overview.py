@@ -71,6 +71,7 @@ async def _describe_cluster(
     primary = max(primaries, key=lambda status: status.timeline, default=None)
     until = shared.value.pause.until if shared.is_paused else None
     return ClusterReply(
+        standby_leader=next((status.address for status in statuses.values() if status.is_standby_leader), None),
         paused=shared.is_paused,
         paused_until=rfc3339(until) if until else None,
         primary=primary.address if primary else None,

@@ -5,7 +5,6 @@ from agent.member.member import Member
 from agent.rules.replication import still_members
 from agent.system import clock
 from agent.system.waiting import PeriodicTask, TaskOwner
-from agent.wire.status import Role
 
 _INTERVAL_SECONDS = 10
 _URGENT_SECONDS = 1
@@ -29,7 +28,8 @@ class PeerPoller:
 
     def _is_steady(self) -> bool:
         member = self._member
-        return member.observer.is_primary or (member.observer.is_streaming and member.upstream.primary is not None)
+        is_leader = member.observer.is_primary or member.is_standby_leader
+        return is_leader or (member.observer.is_streaming and member.upstream.primary is not None)
 
     def _on_change(self) -> None:
         member = self._member
@@ -39,6 +39,7 @@ class PeerPoller:
             intent.role,
             intent.upstream,
             observer.is_primary,
+            intent.is_standby and (intent.site, member.is_standby_leader, observer.sample is None, observer.timeline),
             observer.system_id,
             member.shutdown.has_begun,
             observer.sample.logical_slot_states if observer.sample else (),
@@ -75,7 +76,7 @@ class PeerPoller:
             return peer.session_since if peer.asked_at < peer.session_since else peer.asked_at + _URGENT_SECONDS * 0.9
         if not self._is_steady() or not (peer.report or peer.error or peers.is_me(address)):
             return peer.asked_at + _URGENT_SECONDS * 0.9
-        if member.intent.role is Role.PRIMARY:
+        if member.intends_to_lead:
             # An unreachable member may have replaced this one, unless a Lease would have told.
             is_missed = peer.error and (address in peers.listed or not member.permit.timings)
             return peer.asked_at + (_URGENT_SECONDS if is_missed else _INTERVAL_SECONDS) * 0.9

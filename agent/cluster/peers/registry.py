@@ -15,6 +15,7 @@ from agent.cluster.shared_state import SharedStateStore
 from agent.control.interfaces import Network
 from agent.member.member import Member
 from agent.rules import timings
+from agent.rules.intent import Intent
 from agent.rules.replication import WalSource, handover_fork
 from agent.rules.shared import with_forgotten
 from agent.rules.witness import addressed_to
@@ -168,7 +169,16 @@ class PeerRegistry:
         is_same_host = split_address(unique[0])[0] == split_address(address)[0]
         ips = peer.ips if peer.answered_session == report.session and is_same_host and address == report.address else ()
         return WalSource(
-            report.name, address, unique, report.timeline, report.session, report.is_synchronous, lock_id, ips, fork
+            report.name,
+            address,
+            unique,
+            report.timeline,
+            report.session,
+            report.is_synchronous,
+            lock_id,
+            ips,
+            fork,
+            is_in_standby=report.is_in_standby,
         )
 
     def hear(self, report: Report, dialled: str | None = None) -> None:
@@ -193,6 +203,8 @@ class PeerRegistry:
         if report.name in self._shared.forgotten and report.system_id in (None, self._shared.value.system_id):
             log.info("%s was forgotten, and is a member again", report.name)
             self._shared.apply(with_forgotten, report.name, report.address, is_forgotten=False)
+        if report.site and member.is_of_system(report.system_id):
+            member.intents.apply(Intent.with_site, report.site)
         if is_same_cluster and heard.report is report:
             self._reports.remember(report)
         if is_same_cluster and not _is_namesake_of_primary(report, member.upstream.primary_report):

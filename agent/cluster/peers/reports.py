@@ -51,6 +51,8 @@ class ReportBuilder:
         settings, intent, observer = member.settings, member.intent, member.observer
         sample, own = observer.sample if member.postmaster.is_ready else None, observer.position
         is_down = not member.postmaster.is_alive or member.postmaster.is_stopping
+        leads_standby = member.is_standby_leader
+        is_upstream = observer.is_primary or leads_standby
         self._serial += 1
         return Report(
             name=settings.name,
@@ -80,15 +82,15 @@ class ReportBuilder:
             position=own.received if own else 0,
             replayed=own.replayed if own else 0,
             is_final=is_final or (is_down and observer.has_shut_down_as_primary()),
-            oldest_wal=member.data.oldest_wal(observer.segment_size) if observer.is_primary else 0,
+            oldest_wal=member.data.oldest_wal(observer.segment_size) if is_upstream else 0,
             data_bytes=member.size.bytes,
             slots={
                 slot["slotName"]: parse_lsn(slot["restartLsn"])
-                for slot in (sample.slots if sample and sample.is_primary else ())
+                for slot in (sample.slots if sample and (sample.is_primary or leads_standby) else ())
                 if slot["slotName"].startswith(SLOT_PREFIX) and slot["restartLsn"]
             },
             members=self._known.members,
-            last_archived=member.archive.last_archived_wal if observer.is_primary else None,
+            last_archived=member.archive.last_archived_wal if is_upstream else None,
             lock_id=member.host.state.lock_id,
             supports=self._ledger.last_promised_to or self._streams_from(sample),
             wal_end=observer.wal_end_position,
@@ -117,6 +119,11 @@ class ReportBuilder:
             logical_slots=member.slot_directions.mark_stale(sample.logical_slots) if sample else None,
             is_handed_over=intent.is_handed_over,
             copies_logical_slots=sample.copies_logical_slots if sample else False,
+            site=intent.site,
+            upgrade=intent.upgrade,
+            has_lease=member.permit.timings is not None,
+            has_source=settings.has_source,
+            leads_standby=leads_standby,
         )
 
     def _wal_digest(self, sample: Sample | None) -> tuple[int, int, str] | None:
@@ -151,6 +158,8 @@ class ReportBuilder:
         if intent.is_rewinding or intent.reinit or (not member.postmaster.is_ready and member.data.is_moving()):
             return DataState.UNUSABLE
         if not member.postmaster.process and member.data.is_prepared():
+            return DataState.UNUSABLE
+        if member.older_major:
             return DataState.UNUSABLE
         if member.observer.is_wal_reset and intent.role is Role.REPLICA:
             return DataState.UNUSABLE

@@ -28,7 +28,12 @@ class Slots:
 
     def _circumstances(self) -> object:
         member = self._member
-        return self._peers.known.members, member.observer.is_primary, member.observer.is_streaming
+        return (
+            self._peers.known.members,
+            member.observer.is_primary,
+            member.observer.is_streaming,
+            member.is_standby_leader,
+        )
 
     async def run_once(self) -> None:
         member = self._member
@@ -39,9 +44,10 @@ class Slots:
                 return
             ours = {slot["slotName"]: slot for slot in sample.slots if _is_ours(slot)}
             wanted = {slot_name(known.name) for known in self._peers.known.members}
+            leads = sample.is_primary or member.is_standby_leader
             try:
-                await self._create_and_drop(ours, wanted, is_primary=sample.is_primary)
-                await self._advance(ours, self._targets(is_primary=sample.is_primary), sample.replayed)
+                await self._create_and_drop(ours, wanted, is_primary=leads)
+                await self._advance(ours, self._targets(is_primary=leads), sample.replayed)
             except SqlError as error:
                 if error.sqlstate != _IN_USE and member.postmaster.is_ready:
                     raise

@@ -44,6 +44,9 @@ class SynchronousReplicas:
     def wanted(self) -> int:
         """The number that this member goes by as the primary."""
         own = self._member.live.current.synchronous_replicas
+        # The number in force is that of the first site, whose members cannot be waited for from here.
+        if self._member.settings.is_at_second_site:
+            return own
         return quorum.agreed_replicas(own, self._in_force, (other.number for other in self._others.values()))
 
     @property

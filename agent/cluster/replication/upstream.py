@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from agent.cluster.control.plane import ControlPlane
 from agent.cluster.ledger import Ledger
@@ -12,13 +13,18 @@ from agent.member.member import Member
 from agent.rules import upstream as rules
 from agent.rules.detachment import is_replaced
 from agent.rules.divergence import clashes, history_of, superseded_by
+from agent.rules.duty import LACKS_SOURCE
 from agent.rules.intent import Intent
 from agent.rules.replication import WalSource
 from agent.rules.startup import describe_unreachable
+from agent.rules.upgrade import upgraded_primary
 from agent.rules.upstream import Upstream
 from agent.system.waiting import PeriodicTask
 from agent.wire.peer import DataState, Report
 from agent.wire.status import Role
+
+if TYPE_CHECKING:
+    from agent.cluster.standby.upstream import StandbyUpstream
 
 log = logging.getLogger(__name__)
 _INTERVAL_SECONDS = 5
@@ -33,6 +39,7 @@ class UpstreamSelector:
         reports: ReportBuilder,
         ledger: Ledger,
         comparison: WalComparison,
+        standby: "StandbyUpstream | None",
     ) -> None:
         self._member = member
         self._control = control
@@ -40,6 +47,7 @@ class UpstreamSelector:
         self._reports = reports
         self._ledger = ledger
         self._comparison = comparison
+        self._standby = standby
         self._upstream = member.directions.upstream
         self.task = PeriodicTask("following the primary", self._run_once, _INTERVAL_SECONDS)
         member.changed.listen(self.task.wake)
@@ -58,11 +66,16 @@ class UpstreamSelector:
         member.intents.apply(Intent.with_data_seen, member.observer.system_id)
         me, others = self._reports.from_memory(), self._peers.live_reports()
         self._step_down_if_replaced(me, others)
+        if not member.intent.reinit and (upgraded := upgraded_primary(me, others, member.major)):
+            log.warning("%s has upgraded the cluster's data, so this member clones it", upgraded.name)
+            member.intents.apply(Intent.following_upgrade, self._peers.source(upgraded).address)
         recorded = self._control.view().system_id
         if member.intent.role is Role.PRIMARY:
             chosen = Upstream()
         elif member.intent.is_held_for_inspection:
             chosen = Upstream(failure=rules.DIVERGED)
+        elif member.intent.is_standby:
+            chosen = self._in_standby(me, others, recorded)
         elif primary := rules.live_primary(me, others, member.intent, recorded):
             chosen = self._follow(me, primary, others)
         else:
@@ -77,6 +90,18 @@ class UpstreamSelector:
         if (vote := self._ledger.vote) and rules.is_vote_over(vote, chosen.primary):
             self._ledger.end_vote()
         self._control.review_sync_standbys()
+
+    def _in_standby(self, me: Report, others: list[Report], recorded: str | None) -> Upstream:
+        member, before = self._member, self._upstream.value.source
+        if not self._standby:
+            return Upstream(failure=LACKS_SOURCE)
+        if member.is_standby_leader:
+            member.intents.apply(Intent.following, None)
+            return self._standby.checked(me, self._standby.of_leader(before))
+        if leader := rules.standby_leader(me, others, member.intent, recorded):
+            return self._standby.checked(me, self._follow(me, leader, others))
+        failure = rules.why_primary_is_foreign(me, others, member.intent, recorded)
+        return Upstream(self._last_source(me), failure=failure, absence=self._standby.describe_absence(others))
 
     def _step_down_if_replaced(self, me: Report, others: list[Report]) -> None:
         member = self._member

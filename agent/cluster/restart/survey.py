@@ -64,6 +64,7 @@ class RestartSurveyor:
             return state
         is_running = report.phase is Phase.RUNNING and not member.server.wants_restart
         serves = report.may_write if sample.is_primary else sample.is_streaming or sample.is_delaying
+        serves |= report.leads_standby
         confirming = (s["applicationName"] for s in sample.senders if s["syncState"] in ("sync", "quorum"))
         loaded = {
             "is_well": is_running and serves and member.postmaster.is_ready,

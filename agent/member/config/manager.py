@@ -7,7 +7,7 @@ from contextlib import suppress
 from agent.member.member import Member
 from agent.postgres.sample import Sample
 from agent.postgres.session import SqlError
-from agent.rules.replication import ReplicationSettings, replication_settings, slot_name
+from agent.rules.replication import PROMOTED_ON, ReplicationSettings, replication_settings, slot_name
 from agent.settings.logical_slots import AWAITED_SLOTS
 from agent.system import clock
 from agent.system.waiting import Notifier
@@ -45,7 +45,10 @@ class ConfigManager:
             wal_end=member.observer.wal_end_position,
         )
         awaited = ",".join(map(slot_name, member.slot_directions.awaited))
-        return replication, member.archive.parameters() | ({AWAITED_SLOTS: awaited} if awaited else {})
+        more = {AWAITED_SLOTS: awaited} if awaited else {}
+        if (site := member.intent.site) and not site.is_standby:
+            more[PROMOTED_ON] = str(site.promoted_on)
+        return replication, member.archive.parameters() | more
 
     def write(self, reload_later: Callable[[], object] | None = None) -> bool:
         """Whether the files changed."""

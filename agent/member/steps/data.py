@@ -36,14 +36,17 @@ class DataSteps:
 
     async def _join(self, source: WalSource) -> JoinReply:
         reply = await self._ask_to_join(source)
-        if not reply.is_primary or self._member.intent.system_id not in (None, reply.system_id):
+        if not (reply.is_primary or reply.leads_standby or source.is_external) or self._member.intent.system_id not in (
+            None,
+            reply.system_id,
+        ):
             raise OperationalError(f"{source.address} is no longer this cluster's primary")
         return reply
 
     async def clone(self) -> None:
         member, source = self._member, self._member.upstream.primary
         assert source
-        self._announce(Phase.CLONING, f"copying {source.address} with pg_basebackup", 0)
+        self._announce(Phase.CLONING, f"copying {source.address}{' with pg_basebackup' if source.endpoints else ''}", 0)
         await self._provisioner.clear_staging()
         reply = await self._join(source)
         await self._provisioner.stage_clone(source, reply, self._on_progress)

@@ -140,7 +140,7 @@ class ServerSteps:
         await member.data.prepare_promotion(own.history, member.intent.led_timeline)
         if not member.is_leading:
             return None
-        if member.sync_standbys.number:
+        if member.sync_standbys.number or member.intent.site:
             self._config.apply()
         await member.server.promote()
         await self._until_recovery_ends()

@@ -74,7 +74,9 @@ def test_the_figures_follow_what_happens_in_postgresql(cluster):
     assert_is_clean(page)
     absent = {family.name.removeprefix("pgpod_") for family in built_in_families() if family.kind != "histogram"}
     absent = {name for name in absent - page.names if not name.startswith(NOT_FOR_A_LONE_MEMBER)}
-    assert {name for name in absent if not name.startswith(("archive_", "query_", "database_checksum"))} == set()
+    assert {
+        name for name in absent if not name.startswith(("archive_", "query_", "database_checksum", "source_"))
+    } == set()
 
 
 def test_no_stale_value_poses_as_fresh(cluster):

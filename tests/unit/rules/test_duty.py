@@ -7,6 +7,7 @@ from agent.rules.control import NOTHING_TO_DO, Wait
 from agent.rules.duty import Duty, Situation, is_role_taken_from_data, may_start, next_duty, why_control_plane_rejects
 from agent.rules.intent import Handover, Intent
 from agent.wire.operations import PromoteRequest
+from agent.wire.site import Site
 from agent.wire.status import Phase, Role
 from tests.harness.tables import table
 from tests.harness.views import MISSING, NAMES_ANOTHER, NAMES_ME, observed, operator, under_lease
@@ -127,7 +128,7 @@ def test_adopted_standby_data_stays_a_standby_once_it_can_be_known_whom_it_follo
 
 def test_in_no_situation_is_there_initdb_over_data_or_an_opening_that_nobody_allowed():
     flags = ("is_empty", "is_permitted", "has_live_primary", "has_lost_wal", "may_start", "is_busy")
-    intents = (Intent(), PRIMARY, REPLICA, IN_DOUBT, FENCED)
+    intents = (Intent(), PRIMARY, REPLICA, IN_DOUBT, FENCED, PRIMARY.with_site(Site().demoted("a", 1)))
     controls = (NAMES_ME, NAMES_ANOTHER, operator(), OPERATOR_AWAY, LEASE, LEASE_AWAY)
     chosen = set()
     for intent, control, values in product(intents, controls, product((False, True), repeat=len(flags))):
@@ -138,5 +139,5 @@ def test_in_no_situation_is_there_initdb_over_data_or_an_opening_that_nobody_all
         assert duty is not Duty.FAIL_OVER or control.lease
         assert (duty is Duty.SERVE) == (intent is PRIMARY and me.is_permitted)
         if duty in (Duty.BOOTSTRAP, Duty.OPEN, Duty.FAIL_OVER):
-            assert not (control.unavailable or me.is_busy or intent.handover)
+            assert not (control.unavailable or me.is_busy or intent.handover or intent.is_standby)
     assert chosen >= set(Duty)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from agent.rules.control import ControlView
 from agent.rules.handover import (
     Candidate,
     check_takeover,
@@ -11,9 +12,11 @@ from agent.rules.handover import (
     ranked_candidates,
     wait_for_outcome,
     wal_to_fill,
+    why_lease_is_not_shared,
     why_not_candidate,
 )
 from agent.rules.intent import Handover, Intent
+from agent.rules.lease import LeaseView
 from agent.wire.errors import Refusal
 from agent.wire.peer import Reservation, TakeOverRequest
 from agent.wire.status import Phase, Role
@@ -103,3 +106,12 @@ def test_a_segment_is_filled_up_to_what_clients_still_need(used, rate):
 
 def test_a_segment_that_is_nearly_full_or_fills_quickly_by_itself_is_left_alone():
     assert wal_to_fill((16 << 20) - 4096, 16 << 20, 0) == wal_to_fill(0, 16 << 20, 100 << 20) == 0
+
+
+def test_a_handover_needs_the_lease_on_both_sides_or_on_neither():
+    with_lease = ControlView(lease=LeaseView("a_v", None))
+    assert "`pgpod pause`" in why_lease_is_not_shared(replica("z", has_lease=False), with_lease)
+    assert "`pgpod demote b:8000`" in why_lease_is_not_shared(replica("b", has_lease=True), ControlView())
+    assert why_lease_is_not_shared(replica("b", has_lease=True), with_lease) is None
+    # The first release does not say.
+    assert why_lease_is_not_shared(replica("b"), ControlView()) is None

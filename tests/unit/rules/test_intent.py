@@ -5,7 +5,8 @@ import random
 import pytest
 
 from agent.rules.intent import Handover, Intent, Promotion, StoredDetachment
-from agent.wire.peer import Reservation
+from agent.wire.peer import Reservation, Upgrade
+from agent.wire.site import Site
 from agent.wire.status import Role
 from tests.harness.tables import table
 
@@ -37,7 +38,23 @@ ON_THIRD = TO_PRIMARY | {"led_timeline": 3, "lineage": {1: "one", 2: "two", 3: "
 NO_HISTORY = {"led_timeline": 0, "lineage": {}}
 
 DETACHMENT = StoredDetachment(holder="a_v", timeline=1, lease_version="7", lease_duration=10)
+STANDBY, UPGRADE = Site().demoted("a", 2), Upgrade(system_id="7", timeline=2, position=100, major=18)
 TRANSITIONS = {
+    "a demotion of the cluster ends a handover too": (
+        IN_DOUBT,
+        lambda i: i.with_site(STANDBY),
+        TO_REPLICA | {"handover": None, "site": STANDBY},
+    ),
+    "a replica of upgraded data forgets the old timelines": (
+        but(REPLICA, site=STANDBY.promoted(2)),
+        lambda i: i.following_upgrade("c:8000"),
+        {"upstream": "c:8000", "reinit": "set_aside", "site": None, "reserved": Reservation()},
+    ),
+    "and so does the upgraded data itself": (
+        PRIMARY,
+        lambda i: i.upgraded(UPGRADE, "8", "w"),
+        NO_HISTORY | {"system_id": "8", "upgrade": UPGRADE, "reserved": Reservation(), "took_over": None},
+    ),
     "following ends a handover": (
         IN_DOUBT,
         lambda i: i.following("b:8000", 2),
@@ -222,10 +239,10 @@ def test_in_any_order_of_transitions_each_safeguard_is_lifted_only_by_its_own(se
         intent = step(before)
         if before.system_id and intent.system_id != before.system_id:
             is_reinit = before.reinit and "data_set_aside" in called
-            assert is_reinit or called & {"cloned", "matched_to_data", "for_restored_data"}
+            assert is_reinit or called & {"cloned", "matched_to_data", "for_restored_data", "upgraded"}
         assert intent.is_fenced or not before.is_fenced
         if intent.wants_writes and not before.wants_writes:
-            assert called & {"as_primary", "promoted", "handover_recalled"}
+            assert called & {"as_primary", "promoted", "handover_recalled", "upgraded"}
 
 
 def test_a_fence_or_a_handover_stops_a_primary_wanting_writes():

@@ -1,0 +1,1 @@
+"""A standby cluster: its source, its leader, and the operations that make it writable and a standby again."""
