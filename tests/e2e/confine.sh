@@ -27,6 +27,8 @@ outside() {
         group=$parent/pgpod-e2e.$$
         mkdir "$group"
         groups+=("$group")
+        # On a busy machine the whole node would otherwise get the time of one process.
+        if [ "$controller" = cpu ]; then echo 8192 >"$group/cpu.shares"; fi
         if [ "$controller" = cpuset ]; then
             cat "$parent/cpuset.cpus" >"$group/cpuset.cpus"
             cat "$parent/cpuset.mems" >"$group/cpuset.mems"
