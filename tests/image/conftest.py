@@ -66,6 +66,7 @@ def start():
         return container
 
     yield start_container
-    for container in started:
+    # podman keeps a container whose network a later one shares.
+    for container in reversed(started):
         print(container.logs())
         podman("rm", "--force", "--volumes", "--time=0", container.name, check=False)
