@@ -17,8 +17,8 @@ from agent.wire.site import Site
 SOURCE = "(the source)"
 """In place of a member's name, which it cannot be."""
 # The source may fail over unseen, or be started again after a cut-over. If it then took the number that this cluster's
-# promotion took, neither could be rewound to the other.
-TIMELINES_LEFT_TO_SOURCE = 9
+# promotion took, neither could be rewound to the other. Each number costs every member a history file.
+TIMELINES_LEFT_TO_SOURCE = 4
 _FORCE = "or accept the loss with `pgpod promote --force`"
 
 

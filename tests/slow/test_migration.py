@@ -196,6 +196,8 @@ def test_a_major_upgrade_from_15_to_18(cluster, request, control_plane):
     members = (
         cluster.plan_with_lease(request.getfixturevalue("namespace"), 2, **env) if has_lease else cluster.plan(2, **env)
     )
+    for member in () if has_lease else members:
+        member.env["PGPOD_WAL_DIR"] = member.directory / "wal"
     replica, primary = cluster.launch(members)
     replica.sql("create table notes (note text); insert into notes values ('on 15')")
     replica.post("/cluster/switchover").ok()

@@ -49,6 +49,9 @@ class DataSteps:
         self._announce(Phase.CLONING, f"copying {source.address}{' with pg_basebackup' if source.endpoints else ''}", 0)
         await self._provisioner.clear_staging()
         reply = await self._join(source)
+        outside = member.host.source if source.is_in_standby else None
+        if outside and (refusal := await outside.why_member_refuses(source.endpoints)):
+            raise OperationalError(refusal)
         await self._provisioner.stage_clone(source, reply, self._on_progress)
         member.intents.apply(Intent.cloned, reply.system_id, reply.lineage)
         await member.intents.flush()

@@ -78,8 +78,8 @@ def test_a_source_that_has_gone_silent_still_counts_as_far_as_it_was_seen():
 
 
 def test_a_promotion_passes_over_the_numbers_that_the_source_may_take():
-    assert rules.reservation_for_source(view(server(history=FAILED_OVER)), replica("a"), Site()).timeline == 11
-    assert rules.reservation_for_source(view(), replica("a"), Site(wrote_timeline=11)).timeline == 20
+    assert rules.reservation_for_source(view(server(history=FAILED_OVER)), replica("a"), Site()).timeline == 6
+    assert rules.reservation_for_source(view(), replica("a"), Site(wrote_timeline=11)).timeline == 15
 
 
 def test_a_demotion_discards_only_by_force_or_for_a_site_that_has_replaced_this_one():

@@ -40,6 +40,9 @@ def test_a_cluster_follows_its_source_and_is_promoted_once_that_has_stopped(clus
     a.post("/pg/promote").ok()
     check_arrives(a, "after", b)
     assert notes(b) == {"before", "last", "after"}
+    users = "select array_agg(usename::text) from pg_stat_replication"
+    until(lambda: a.value(users) == ["pgpod_replication"], "the replica has stopped using the source's role")
+    assert not a.sql("select from pg_hba_file_rules where 'replicator' = any(user_name) and address = 'all'")
     assert a.get("/cluster/history").body["changes"][0]["lostBytes"] == 0
     assert not any(REPLICATOR_PASSWORD in member.logs() + str(member.status()) for member in (a, b))
 

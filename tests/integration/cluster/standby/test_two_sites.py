@@ -128,3 +128,12 @@ def test_two_sites_follow_each_other_s_archives_with_no_network_between_them(clu
     assert notes(x) == {"one", "two", "last"}
     check_is_shipped(x, "three", a, b, y)
     assert not was_cloned_again(settle_standby(first))
+
+
+def test_a_member_that_cannot_log_in_to_its_leader_names_the_password(cluster):
+    archive = cluster.root / "archive"
+    (a,) = cluster.launch(plan_site(cluster, "a", None, PGPOD_ARCHIVE=archive, **SMALL_SEGMENTS))
+    a.post("/pg/backup").ok()
+    x, y = plan_site(cluster, "xy", archive, PGPOD_REPLICATION_PASSWORD="not-the-source-s")
+    x.start()
+    y.start().wait_for(reason=lambda reason: "PGPOD_REPLICATION_PASSWORD" in (reason or ""))
