@@ -84,6 +84,7 @@ class PostgresSource:
 
 
 async def why_member_refuses(config: LocalConfig, endpoints: tuple[str, ...]) -> str | None:
+    config.refresh_credentials()
     try:
         async with open_replication(config.member_conninfo(endpoints, _APPLICATION, is_in_standby=True), _LOOK_SECONDS):
             return None

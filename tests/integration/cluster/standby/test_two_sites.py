@@ -136,4 +136,5 @@ def test_a_member_that_cannot_log_in_to_its_leader_names_the_password(cluster):
     a.post("/pg/backup").ok()
     x, y = plan_site(cluster, "xy", archive, PGPOD_REPLICATION_PASSWORD="not-the-source-s")
     x.start()
-    y.start().wait_for(reason=lambda reason: "PGPOD_REPLICATION_PASSWORD" in (reason or ""))
+    reason = y.start().wait_for(reason=lambda reason: "PGPOD_REPLICATION_PASSWORD" in (reason or ""))["reason"]
+    assert "password authentication failed" in reason
