@@ -5,7 +5,7 @@ they last saw a change, each on its own clock. `timings.py` has the diagram.
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -63,6 +63,8 @@ class LeaseRecord(InternalModel):
     """How many replicas confirm a commit now. `synchronous` rises to it once they have caught up."""
     flushed: dict[str, int] = Field(default_factory=dict)
     """How far each replica has confirmed on this timeline. One that has less is an old copy."""
+    flushed_earlier: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """The same, with its timeline, for each member that has yet to confirm anything to this leader."""
 
     lowered_to: int | None = None
     """With `synchronous_mode: preferred`, how many confirm a commit while too few replicas are there."""
@@ -189,14 +191,35 @@ def with_progress(record: LeaseRecord, identity: str, system_id: str | None, his
     # The record never goes back: after a crash the control file knows less, and so does an old copy.
     if is_own and (record.timeline, record.position) > (history.timeline, end):
         return record
+    is_continued = is_own and record.timeline == history.timeline
     return record.replace(
         system_id=system_id,
         timeline=history.timeline,
         forks=history.forks[-_FORKS_KEPT:],
         position=end,
         reserved=max(record.reserved, history.timeline),
-        flushed=record.flushed if is_own and record.timeline == history.timeline else {},
+        flushed=record.flushed if is_continued else {},
+        flushed_earlier=record.flushed_earlier if is_continued else _carried_over(record, identity, history, end),
     )
+
+
+def _carried_over(record: LeaseRecord, identity: str, history: History, end: int) -> dict[str, tuple[int, int]]:
+    """A new leader may be lost before any replica follows it, and an old copy must not take over from it then."""
+    if not record.synchronous:
+        return {}
+    had = record.flushed | {name_of(record.leader): record.position}
+    # The new leader has every acknowledged commit, so nobody needs more than it has.
+    known = {name: min((record.timeline, position), (history.timeline, end)) for name, position in had.items()}
+    return {name: place for name, place in (record.flushed_earlier | known).items() if name != name_of(identity)}
+
+
+def with_flushed(record: LeaseRecord, seen: Mapping[str, int]) -> LeaseRecord:
+    """Adds how far the replicas have confirmed. One that is not past the fork may still be on the timeline before."""
+    fork = record.forks[-1][1] if record.forks else 0
+    furthest = {name: max(record.flushed.get(name, 0), seen.get(name, 0)) for name in record.members}
+    flushed = {name: position for name, position in furthest.items() if position > fork and record.synchronous_in_force}
+    earlier = {name: place for name, place in record.flushed_earlier.items() if name in furthest.keys() - flushed}
+    return record.replace(flushed=flushed, flushed_earlier=earlier if record.synchronous_in_force else {})
 
 
 def with_site(record: LeaseRecord, site: Site | None, system_id: str | None) -> LeaseRecord:

@@ -181,7 +181,8 @@ def _leader_has_everything(leader: Report, answers: Sequence[Report], record: Le
 
 def _is_old_copy(report: Report, record: LeaseRecord) -> bool:
     confirmed = record.flushed.get(report.name)
-    return bool(confirmed and report.wal_end and end_of(report) < (record.timeline, confirmed))
+    had = (record.timeline, confirmed) if confirmed else record.flushed_earlier.get(report.name)
+    return bool(had and report.wal_end and end_of(report) < had)
 
 
 def is_accounted_for(me: Report, other: Report) -> bool:

@@ -207,7 +207,9 @@ class Faults:
         others = [other for other in self._world.pods.values() if other.name != pod.name and other.volume.data]
         if not any(not other.volume.data.damage and not other.intent.get("reinit") for other in others):
             return None
-        if self._chance.random() < 0.3 and not volume.move and not pod.volume.move:
+        # Only the state directory knows of a rewind under way, so PGDATA that was copied then is no backup.
+        is_torn = volume.data and volume.data.damage == "a rewind was cut short"
+        if self._chance.random() < 0.3 and not volume.move and not pod.volume.move and not is_torn:
             self._world.tell("   only PGDATA, and not the state directory")
             volume.state_files, volume.number = dict(pod.volume.state_files), pod.volume.number
         pod.replace_volume(volume)

@@ -120,3 +120,18 @@ def test_a_namesake_cannot_promise_for_the_replica_that_takes_the_lease(takes_ad
         world.cut(namesake, replica, STORE)
         world.wait_until(lambda: replica.is_writable, 60)
         assert world.writers == [replica]
+
+
+def test_an_old_copy_does_not_take_over_from_a_successor_that_nobody_had_followed_yet():
+    with World(Shape(members="ab", synchronous=1)) as world:
+        first, second = world.start()
+        old = world.snapshot(first)
+        world.wait(5)
+        first.replace_volume(old)
+        world.wait_until(lambda: second.is_writable, 30, every=0.001)
+        second.kill()
+        first.start()
+        world.wait(30)
+        assert not world.writers
+        second.start()
+        world.wait_until(world.is_whole)

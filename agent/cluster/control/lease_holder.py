@@ -98,7 +98,7 @@ class LeaseHolder:
         if recorded.site and self._member.is_of_system(recorded.system_id):
             self._member.intents.apply(Intent.with_site, recorded.site)
         # A renewal changes only positions, and need not wake every task on every member.
-        record = self._record().replace(position=0, flushed={})
+        record = self._record().replace(position=0, flushed={}, flushed_earlier={})
         noteworthy = self.lease.error, observed and (observed.holder, observed.version is None), record
         if noteworthy != self._last_noteworthy:
             self._last_noteworthy = noteworthy

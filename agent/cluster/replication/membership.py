@@ -8,7 +8,7 @@ from agent.control.interfaces import Discovery
 from agent.member.member import Member
 from agent.postgres.config import synchronous_standby_names
 from agent.postgres.sample import Sample
-from agent.rules.lease import LeaseRecord
+from agent.rules.lease import LeaseRecord, with_flushed
 from agent.rules.quorum import Quorum, ReplicationSample, wanted_members
 from agent.rules.timings import LeaseTimings
 from agent.system import clock
@@ -57,14 +57,13 @@ class SyncMembership:
             synchronous,
         )
         self.changing_since = None if is_reached else self.changing_since or clock.now()
-        flushed = {name: max(record.flushed.get(name, 0), seen.flushed.get(name, 0)) for name in membership.members}
-        return record.replace(
+        record = record.replace(
             members=membership.members,
             synchronous=membership.synchronous,
             synchronous_in_force=in_force,
             lowered_to=lowered_to,
-            flushed={name: position for name, position in flushed.items() if position and in_force},
         )
+        return with_flushed(record, seen.flushed)
 
     def _replication(self, sample: Sample) -> ReplicationSample:
         member = self._member

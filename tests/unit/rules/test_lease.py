@@ -20,6 +20,7 @@ from agent.rules.lease import (
     read_record,
     record_for_new_holder,
     seconds_until_free,
+    with_flushed,
     with_progress,
 )
 from agent.wire.peer import Report
@@ -223,3 +224,14 @@ def test_promises_to_another_run_are_waited_out_only_if_no_recorded_member_has_h
     assert must_outwait_promises(copied, "a", []) and must_outwait_promises(copied, "a", ["d"])
     assert not must_outwait_promises(copied, "a", ["b"]) and not must_outwait_promises(MINE, "a", [])
     assert not must_outwait_promises(replace(copied, observed=observed(members=("a",))), "a", [])
+
+
+def test_what_each_member_had_stays_on_record_until_it_confirms_on_the_new_timeline():
+    found = record(synchronous=1, synchronous_in_force=1, position=120, flushed={"b": 100, "c": 90})
+    taken = with_progress(found, "b_v", "7", History(1), 110).replace(leader="b_v")
+    assert (taken.flushed, taken.flushed_earlier) == ({}, {"a": (1, 110), "c": (1, 90)})
+
+    promoted = with_progress(taken, "b_v", "7", History(2, ((1, 110),)), 130)
+    assert with_flushed(promoted, {"c": 110}) == promoted
+    confirmed = with_flushed(promoted, {"c": 130})
+    assert (confirmed.flushed, confirmed.flushed_earlier) == ({"c": 130}, {"a": (1, 110)})

@@ -160,6 +160,8 @@ def test_what_a_successor_must_show(others, silent, terms, code):
         # A replica with less than it confirmed.
         (standby("b", 100), [standby("c", 80)], {"synchronous": 1, "flushed": {"c": 90}}, "no_quorum"),
         (standby("b", 100), [standby("c", 90)], {"synchronous": 1, "flushed": {"c": 90}}, None),
+        (standby("b", 100), [standby("c", 80)], {"synchronous": 1, "flushed_earlier": {"c": (1, 90)}}, "no_quorum"),
+        (standby("b", 100), [standby("c", 90)], {"synchronous": 1, "flushed_earlier": {"c": (1, 90)}}, None),
         # A shutdown checkpoint that reached nobody.
         (standby("b", 100), [standby("c", 100)], {"synchronous": 1, "is_final": True, "position": 110}, None),
         (standby("b", 100), [], {"synchronous": 1, "is_final": True, "position": 110}, "no_quorum"),
