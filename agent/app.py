@@ -152,6 +152,7 @@ class Agent:
             fast_failover = FastFailover(member, control, peers, reports, ledger, operations, promoter, network)
         self._peer_handlers = PeerHandlers(
             member,
+            config,
             control,
             peers,
             reports,

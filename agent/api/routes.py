@@ -208,6 +208,7 @@ ROUTES = (
     _peer_route("suspect", peer.SuspicionRequest, peer.Report, "Agrees that the primary is silent"),
     _peer_route("detach", peer.DetachRequest, peer.Report, "Supports the caller's promotion in a fast failover"),
     _peer_route("release", peer.ReleaseRequest, ProbeReply, "Ends the support for a promotion"),
+    _peer_route("expect-handover", peer.HandoverNotice, ProbeReply, "Prepares a replica to follow quickly"),
     _peer_route("take-over", peer.TakeOverRequest, peer.Report, "Takes the role from a primary that has shut down"),
     _peer_route("revoke", peer.RevokeRequest, peer.RevokeReply, "Never obeys that handover, unless it already has"),
     _peer_route(

@@ -109,6 +109,8 @@ class LocalConfig(Configuration):
             parameters["wal_retrieve_retry_interval"] = "100ms"
         if replication.ignores_archive and "restore_command" in parameters:
             parameters["restore_command"] = ""
+        if replication.skips_zero_fill:
+            parameters["wal_init_zero"] = "off"
         if replication.ignores_apply_delay:
             parameters["recovery_min_apply_delay"] = "0"
         return parameters

@@ -168,7 +168,8 @@ class Reconciler:
         elif step is Step.IDLE and not (member.intent.handover and not member.start_decision.reason):
             # A handover stays in its phase, between its shutdown and its start, unless it is in doubt.
             self._activity.clear()
-        moments = (member.permit.until, self._config.retries_quickly_until, self._retry[1])
+        config = self._config
+        moments = (member.permit.until, config.retries_quickly_until, config.expects_handover_until, self._retry[1])
         await wait_for_event(self._woken, _seconds_until(*moments, since=began))
 
     async def _take(self, rule: Rule, facts: Facts) -> None:

@@ -72,6 +72,8 @@ class ReplicationSettings:
     """`wal_retrieve_retry_interval` is a tenth of a second instead of one."""
     ignores_archive: bool = False
     ignores_apply_delay: bool = False
+    skips_zero_fill: bool = field(default=False, repr=False)
+    """`wal_init_zero` is off, so that a new segment is there at once."""
     is_in_standby: bool = field(default=False, repr=False)
     """The members log in to each other as they do to the source."""
     is_external: bool = field(default=False, repr=False)
@@ -134,6 +136,7 @@ def replication_settings(
     *,
     is_candidate: bool,
     has_new_primary: bool,
+    expects_handover: bool = False,
     wal_end: int | None = None,
 ) -> ReplicationSettings:
     number = sync.number if intent.role is Role.REPLICA else sync.required
@@ -156,14 +159,16 @@ def replication_settings(
         )
     # A primary that a fast failover has replaced may still archive WAL that its successor lacks.
     distrusts_archive = intent.detached_from is not None and not upstream
-    # Commits may wait for this standby, and each look into the archive starts a process.
+    # Writes wait for this standby. Each look into the archive starts a process, and each new segment writes 16 MB.
     is_in_handover = has_new_primary and source is not None and is_before_handover(timeline, wal_end, source)
+    is_in_handover |= expects_handover
     return replace(
         wanted,
         is_in_standby=intent.is_standby,
         retries_quickly=is_detached or has_new_primary,
         # On a busy machine even a refusal from the archive takes so long that replay is never seen idle.
         ignores_archive=is_detached or distrusts_archive or is_in_handover,
+        skips_zero_fill=is_in_handover,
         ignores_apply_delay=detachment.must_replay_everything(is_candidate=is_candidate),
     )
 

@@ -74,6 +74,15 @@ def standby_leader(me: Report, others: Sequence[Report], intent: Intent, recorde
     return next((one for one in named if one.is_standby and _is_of_this_cluster(me, one, intent, recorded)), None)
 
 
+def waits_for_successor(intent: Intent, later: Report, others: Sequence[Report]) -> bool:
+    """A primary that has handed over stays down until its successor is open, so as not to slow that one's promotion.
+    Not if the first commit may need it as a replica."""
+    is_being_promoted = intent.handover is not None and later.name == intent.handover.name and later.may_write
+    needed = later.synchronous_in_force or 0
+    replicas = sum(other.is_candidate and other.is_standby for other in others if other is not later)
+    return is_being_promoted and not later.is_primary and 0 < needed <= replicas
+
+
 def why_primary_is_foreign(
     me: Report, others: Sequence[Report], intent: Intent, recorded_system_id: str | None
 ) -> str | None:

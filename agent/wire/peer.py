@@ -220,6 +220,12 @@ class TakeOverRequest(Model):
     signature: str = ""
 
 
+class HandoverNotice(Model):
+    """The primary is about to hand its role over, within this time."""
+
+    seconds: float = Field(gt=0, le=60)
+
+
 class RevokeRequest(Model):
     id: str
     candidate: str

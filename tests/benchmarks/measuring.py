@@ -77,7 +77,7 @@ class Writer:
 
 
 def pgbench(port, *arguments):
-    return [postgres_bindir() / "pgbench", "-h", "127.0.0.1", "-p", str(port), "-U", "postgres", *arguments]
+    return [postgres_bindir() / "pgbench", "-h", "127.0.0.1", "-p", str(port), "-U", "postgres", *arguments, "postgres"]
 
 
 def requests_per_second(url, connections, seconds=1):

@@ -107,7 +107,7 @@ class Switchover:
         member, share = self._member, _SHARE_OF_LIMITS_AT_EXIT if is_exiting else 1
         address = self._peers.source(candidate).address
         run.step("checkpoint")
-        await shorten_shutdown(member, _CHECKPOINT_AT_EXIT_SECONDS if is_exiting else _CHECKPOINT_SECONDS)
+        await shorten_shutdown(member, self._peers, _CHECKPOINT_AT_EXIT_SECONDS if is_exiting else _CHECKPOINT_SECONDS)
         await hand_over_logical_slots(member, self._peers, candidate, run, is_exiting=is_exiting)
         run.step("catch up")
         await self._wait_for_catch_up(candidate, _CATCH_UP_SECONDS * share)

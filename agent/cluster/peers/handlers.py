@@ -13,6 +13,7 @@ from agent.cluster.peers.sharing import StateSharing
 from agent.cluster.replication.slots import Slots
 from agent.cluster.replication.wal_comparison import WalComparison
 from agent.cluster.restart.requests import ClusterRestart
+from agent.member.config.manager import ConfigManager
 from agent.member.maintenance import PrimaryMaintenance
 from agent.member.member import Member
 from agent.rules import votes
@@ -23,6 +24,7 @@ from agent.wire.peer import (
     CompareWalRequest,
     DetachRequest,
     FailsafeRequest,
+    HandoverNotice,
     Heartbeat,
     JoinRequest,
     ReleaseRequest,
@@ -47,6 +49,7 @@ class PeerHandlers:
     def __init__(
         self,
         member: Member,
+        config: ConfigManager,
         control: ControlPlane,
         peers: PeerRegistry,
         reports: ReportBuilder,
@@ -62,6 +65,7 @@ class PeerHandlers:
         fast_failover: "FastFailover | None",
     ) -> None:
         self._member = member
+        self._config = config
         self._name = member.settings.name
         self._control = control
         self._peers = peers
@@ -137,6 +141,10 @@ class PeerHandlers:
         if not votes.may_promise(request, me, others, lease, is_electing=is_electing):
             raise Refusal(Code.BUSY, f"{self._name} knows of another claim to the role")
         self._ledger.promise(request)
+        return _YES
+
+    async def expect_handover(self, notice: HandoverNotice) -> ProbeReply:
+        self._config.expect_handover(notice.seconds)
         return _YES
 
     async def take_over(self, request: TakeOverRequest) -> Report:

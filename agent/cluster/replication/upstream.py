@@ -109,6 +109,8 @@ class UpstreamSelector:
             log.error("stepping down, since PGDATA is empty and held cluster %s", member.intent.system_id)
             member.intents.apply(Intent.following, None)
         if member.intent.role is Role.PRIMARY and (later := superseded_by(me, others)):
+            if rules.waits_for_successor(member.intent, later, others):
+                return
             log.log(logging.WARNING if me.may_write else logging.INFO, "stepping down for %s", later.name)
             member.intents.apply(Intent.following, self._peers.source(later).address)
 

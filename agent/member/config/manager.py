@@ -25,6 +25,7 @@ class ConfigManager:
         self.loaded_changed = Notifier()
         self.retries_quickly_until = 0.0
         """Just after a change of primary, a standby tries to connect more often."""
+        self.expects_handover_until = 0.0
         self.running_limits: Mapping[str, int] = {}
         self.limits_after_restart: Mapping[str, int] = {}
         self.pending_restart: Mapping[str, bool] = {}
@@ -42,6 +43,7 @@ class ConfigManager:
             member.sync_standbys,
             is_candidate=member.settings.candidate,
             has_new_primary=clock.now() < self.retries_quickly_until,
+            expects_handover=clock.now() < self.expects_handover_until,
             wal_end=member.observer.wal_end_position,
         )
         awaited = ",".join(map(slot_name, member.slot_directions.awaited))
@@ -60,6 +62,12 @@ class ConfigManager:
         reload = self._member.postmaster.reload
         if self.write(reload):
             reload()
+
+    def expect_handover(self, seconds: float) -> None:
+        # A replica that does not stream may be catching up from the archive.
+        if self._member.observer.is_streaming:
+            self.expects_handover_until = clock.now() + seconds
+            self._member.changed.notify()
 
     def follow_role(self) -> None:
         """Cheap where nothing has changed since the last call."""

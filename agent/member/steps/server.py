@@ -143,6 +143,8 @@ class ServerSteps:
         if member.sync_standbys.number or member.intent.site:
             self._config.apply()
         await member.server.promote()
+        if member.intent.is_handed_over:
+            member.changed.notify()
         await self._until_recovery_ends()
         return Outcome(is_complete=True)
 

@@ -102,3 +102,12 @@ def test_a_member_is_forgotten_only_when_off_the_list_and_long_unseen():
 def test_only_a_raise_beyond_the_other_members_is_refused():
     assert "knows of 2 others" in why_not_raise(1, 3, 2)
     assert not any(why_not_raise(before, wanted, 2) for before, wanted in ((0, 2), (3, 3), (5, 4)))
+
+
+def test_only_a_replica_that_expects_a_handover_skips_the_archive_and_the_zeroing_of_segments():
+    def expecting(intent):
+        facts = {"is_candidate": True, "has_new_primary": False, "expects_handover": True}
+        return replication_settings("a", intent, 1, SOURCE, ATTACHED, SYNC, **facts)
+
+    assert expecting(REPLICA) == replace(settings_of(), ignores_archive=True, skips_zero_fill=True)
+    assert not expecting(Intent(role=Role.PRIMARY)).skips_zero_fill

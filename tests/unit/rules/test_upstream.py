@@ -1,6 +1,6 @@
 """Whom a member follows."""
 
-from agent.rules.intent import Intent
+from agent.rules.intent import Handover, Intent
 from agent.rules.replication import WalSource
 from agent.rules.upstream import (
     has_lost_its_data,
@@ -8,6 +8,7 @@ from agent.rules.upstream import (
     keeps_source,
     live_primary,
     may_cascade,
+    waits_for_successor,
     why_primary_is_foreign,
 )
 from agent.wire.status import Role
@@ -115,3 +116,13 @@ def test_a_standby_that_connected_early_stays_until_it_hears_how_the_promotion_e
     assert keeps_source(source, me, REPLICA, being_promoted())
     assert not keeps_source(source, me, REPLICA, being_promoted(may_write=False))
     assert not keeps_source(source, me, REPLICA, being_promoted(session="restarted"))
+
+
+def test_an_old_primary_stays_down_during_the_promotion_unless_it_is_needed_as_a_replica():
+    handing = Intent(role=Role.PRIMARY, handover=Handover(id="1.b", name="b", address="b:8000"))
+    successor = being_promoted(synchronous_in_force=1)
+    assert waits_for_successor(handing, successor, [successor, replica("c")])
+    assert not waits_for_successor(handing, successor, [successor])
+    assert not waits_for_successor(Intent(role=Role.PRIMARY), successor, [successor, replica("c")])
+    opened = primary("b", synchronous_in_force=1, **ON_TIMELINE_2)
+    assert not waits_for_successor(handing, opened, [opened, replica("c")])
