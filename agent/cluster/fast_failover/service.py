@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Iterator
 
 from agent.cluster.control.lease import LeaseControlPlane
@@ -92,9 +93,11 @@ class FastFailover:
             if refusal.code is Code.BUSY:
                 # Candidates that turned each other down pause at random, so that one comes first next time.
                 return randomness.uniform(0.02, 0.2)
-            if str(refusal) != self._logged:
+            # Some reasons count down the seconds.
+            reason = re.sub(r"[\d.]+s\b", "", str(refusal))
+            if reason != self._logged:
                 log.warning("no fast failover: %s", refusal)
-            self._logged = str(refusal)
+            self._logged = reason
             return self.voter.patience
         return _LOOK_AGAIN_SECONDS
 
