@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 import psycopg
+import pytest
 
 from tests.harness.daemon import Daemon
 from tests.harness.manual import DOCS
@@ -44,6 +45,7 @@ def writing(member, port):
             thread.join()
 
 
+@pytest.mark.slow
 def test_writers_and_readers_follow_a_switchover_and_avoid_a_lagging_replica(cluster, tmp_path):
     first, second = members = cluster.form(2)
     writers, readers = free_port(), free_port()

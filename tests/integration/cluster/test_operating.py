@@ -4,6 +4,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import pytest
+
 from tests.harness.waiting import PATIENCE, throughout, until
 
 SMALL = {"POSTGRES_INITDB_ARGS": "--wal-segsize=1"}
@@ -22,6 +24,7 @@ def warnings(member):
     return {warning["code"] for warning in member.status()["warnings"]}
 
 
+@pytest.mark.slow
 def test_a_pause_holds_a_failover_back_and_the_history_and_the_events_tell_of_it(cluster, namespace):
     planned = cluster.plan_with_lease(namespace, 3, **SMALL)
     planned[1].env["PGPOD_PRIORITY"] = 1

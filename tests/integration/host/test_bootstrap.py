@@ -150,6 +150,7 @@ def test_existing_data_is_adopted_with_its_settings_and_its_password(cluster):
         a.connect()
 
 
+@pytest.mark.slow
 def test_nobody_founds_a_second_cluster_or_follows_one(cluster):
     a, b = cluster.plan(2)
     a.start().wait_for(phase="waiting_for_peers", reason=lambda reason: "every member has said" in reason)

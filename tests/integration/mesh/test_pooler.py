@@ -51,6 +51,7 @@ def test_nothing_leaves_before_the_sidecar_and_a_switchover_drains_it_through_st
     assert "not waiting over" not in one.agent.output()
 
 
+@pytest.mark.slow
 def test_it_outlasts_a_frozen_member_behind_the_name_and_a_stale_answer_for_the_next_primary(mesh):
     one, two = pods = [mesh.add(name, redirected=False) for name in ("one", "two")]
     env = start_members(mesh, pods)

@@ -3,6 +3,8 @@
 import os
 import subprocess
 
+import pytest
+
 from agent.system.account import Account
 from tests.harness.archive import (
     archive_status,
@@ -28,6 +30,7 @@ def contents(*directories):
     return {path: path.read_bytes() for top in directories for path in top.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_tablespaces_a_wal_directory_and_linked_configuration(cluster):
     root, archive = cluster.root, cluster.root / "archive"
     source = cluster.lone(**archiving(archive), PGPOD_WAL_DIR=root / "wal")

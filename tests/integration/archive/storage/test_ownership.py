@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 
+import pytest
+
 from tests.harness.archive import (
     archive_status,
     archiving,
@@ -33,6 +35,7 @@ def assert_is_refused(member, cause):
     assert member.post("/pg/backup").status == 409
 
 
+@pytest.mark.slow
 def test_copies_stay_out_of_their_sources_archive_until_one_adopts_it(cluster):
     archive = cluster.root / "archive"
     source = cluster.lone(**archiving(archive))
